@@ -1,0 +1,5 @@
+import sys
+
+from poem_cli.main import main
+
+sys.exit(main())
