@@ -8,7 +8,7 @@ from poem_runtime.errors import PoemError
 TASKS = ("classify", "segment")
 NORMALISATIONS = ("unit-sphere", "none")
 UP_AXES = ("x", "y", "z", "-x", "-y", "-z")
-FRAMES = ("none", "svd", "moments")
+FRAMES = ("none", "svd", "moment")
 CHANNEL_WIDTHS = {"normals": 3, "colors": 3, "intensity": 1}
 MAX_MODEL_POINTS = 10_000_000
 
