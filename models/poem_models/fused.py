@@ -1,0 +1,174 @@
+"""Autograd functions for training, which on a CPU is bound by memory traffic more than by arithmetic.
+
+Each equals a line of plain PyTorch, given in its docstring. Other devices and precisions run that line.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+# hardtanh_backward has an open window. The next float32 above 1 closes it, so weights clipped to 1 still learn.
+_WINDOW = 1 + 2**-23
+_CHUNK_VALUES = 2**18  # a product this size is pooled while it is still in the cache
+
+
+def exporting() -> bool:
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def _is_cpu_float(x: Tensor) -> bool:
+    return x.device.type == "cpu" and x.dtype == torch.float32 and not exporting()
+
+
+def _bits(x: Tensor) -> Tensor:
+    """1 where x > 0, else 0. Comparing straight into floats is vectorised; going through booleans is not."""
+    return torch.gt(x, 0, out=torch.empty_like(x))
+
+
+def _signs(x: Tensor) -> Tensor:
+    bits = _bits(x)
+    return torch.add(x.new_full((), -1), bits, alpha=2, out=bits)
+
+
+def _through_window(gradient: Tensor, x: Tensor) -> Tensor:
+    return torch.ops.aten.hardtanh_backward(gradient, x, -_WINDOW, _WINDOW)
+
+
+class _Sign(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return _signs(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        return _through_window(gradient, x) if x.dtype == torch.float32 else gradient * (x.abs() <= 1)
+
+
+def sign(x: Tensor) -> Tensor:
+    """+1 where x > 0, otherwise -1. The gradient passes straight through where |x| <= 1."""
+    if exporting():
+        return torch.where(x > 0, 1.0, -1.0)
+    return _Sign.apply(x)
+
+
+class _PReLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, slope: Tensor) -> Tensor:
+        ctx.save_for_backward(x, slope)
+        return F.prelu(x, slope)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        x, slope = ctx.saved_tensors
+        scratch = x.clamp(max=0).mul_(gradient)
+        to_slope = scratch.sum(0)
+        torch.ops.aten.threshold_backward.grad_input(gradient, x, 0, grad_input=scratch)
+        return scratch.lerp_(gradient, slope), to_slope
+
+
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    """where(x > 0, x, x * slope), with a slope for each channel of the last axis."""
+    if _is_cpu_float(x):
+        return _PReLU.apply(x.reshape(-1, x.shape[-1]), slope).view(x.shape)
+    return torch.where(x > 0, x, x * slope.to(x.dtype))
+
+
+class _ScaledSignProduct(torch.autograd.Function):
+    """Works on bits h = (sign + 1) / 2, which take one pass less to make than signs."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Tensor) -> Tensor:
+        bits = _bits(x)
+        ctx.save_for_backward(x, bits, weights)
+        return torch.addmm(-weights.sum(1), bits, weights.T, alpha=2)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        x, bits, weights = ctx.saved_tensors
+        to_weights = torch.addmm(-gradient.sum(0)[:, None], gradient.T, bits, alpha=2)
+        return _through_window(gradient @ weights, x), to_weights
+
+
+def sign_product(x: Tensor, signs: Tensor, scale: Tensor) -> Tensor:
+    """sign(x) @ signs.T * scale."""
+    rows = x.reshape(-1, x.shape[-1])
+    if _is_cpu_float(x) and len(rows) > x.shape[-1]:
+        return _ScaledSignProduct.apply(rows, signs * scale[:, None]).view(*x.shape[:-1], -1)
+    return F.linear(sign(x), signs) * scale
+
+
+def _dense_winners(x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    _, rows, _ = x.shape
+    found = [
+        # Pooling a channels-last image is PyTorch's one vectorised argmax.
+        F.max_pool2d((chunk @ weights.T)[:, :, None].permute(0, 3, 1, 2), (rows, 1), return_indices=True)
+        for chunk in x.split(max(1, _CHUNK_VALUES // (rows * len(weights))))
+    ]
+    best, winners = (torch.cat(column).flatten(1) for column in zip(*found, strict=True))
+    return best, winners.int()
+
+
+def _packed_winners(x: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
+    try:
+        from poem_compile.eager import pooled_product
+    except ImportError:
+        return _dense_winners(_signs(x), signs)
+    best, winners = pooled_product(x.detach().numpy(), signs.detach().numpy())
+    return torch.from_numpy(best), torch.from_numpy(winners)
+
+
+class _PooledProduct(torch.autograd.Function):
+    """Only each channel's winning row has a gradient, so both backward products are weighted sums of a few rows."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Tensor, binary: bool) -> Tensor:
+        best, winners = (_packed_winners if binary else _dense_winners)(x, weights)
+        ctx.save_for_backward(x, weights, winners)
+        ctx.binary = binary
+        return best
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weights, winners = ctx.saved_tensors
+        groups, rows, inputs = x.shape
+        table = x.view(-1, inputs)
+        winning_rows = winners + torch.arange(0, len(table), rows)[:, None]
+
+        to_weights = torch.zeros_like(weights)
+        step = max(1, _CHUNK_VALUES // (rows * inputs))
+        for first in range(0, groups, step):
+            chunk = table[first * rows : (first + step) * rows]
+            to_weights += F.embedding_bag(
+                (winning_rows[first : first + step] - first * rows).T.contiguous(),
+                _bits(chunk) if ctx.binary else chunk.detach(),
+                per_sample_weights=gradient[first : first + step].T.contiguous(),
+                mode="sum",
+            )
+        if ctx.binary:
+            to_weights.mul_(2).sub_(gradient.sum(0)[:, None])
+
+        # NumPy sorts one- and two-byte keys by radix.
+        keys = winners.numpy().astype(np.min_scalar_type(rows - 1))
+        channels = torch.from_numpy(keys.argsort(axis=1, kind="stable"))
+        wins = torch.bincount(winning_rows.flatten(), minlength=len(table))
+        to_x = F.embedding_bag(
+            channels.flatten(),
+            weights.detach(),
+            wins.cumsum(0) - wins,
+            per_sample_weights=gradient.gather(1, channels).flatten(),
+            mode="sum",
+        )
+        return (_through_window(to_x, table) if ctx.binary else to_x).view(x.shape), to_weights, None
+
+
+def pooled_product(x: Tensor, weights: Tensor, *, binary: bool) -> Tensor:
+    """(x @ weights.T).max(-2); if `binary`, of sign(x) and weights that are already +-1."""
+    if not _is_cpu_float(x):
+        return F.linear(sign(x) if binary else x, weights).max(-2).values
+    groups = x.reshape(-1, *x.shape[-2:]).contiguous()
+    return _PooledProduct.apply(groups, weights.contiguous(), binary).view(*x.shape[:-2], -1)

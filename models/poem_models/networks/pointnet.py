@@ -1,0 +1,91 @@
+"""PointNet (Qi et al., CVPR 2017) for classes, parts and scenes, with or without its T-Nets."""
+
+import torch
+from torch import Tensor, nn
+
+from poem_models.layers import BinaryLinear, Linear, Unit, Units
+from poem_models.networks.base import Head, Network, Spec
+
+
+class TNet(nn.Module):
+    """Predicts a (size, size) matrix for each cloud. It starts as the identity."""
+
+    def __init__(self, inputs: int, size: int, *, binary: bool, real_first: bool) -> None:
+        super().__init__()
+        self.size = size
+        self.resting = False  # the trainer skips a T-Net that is still the identity, which saves most of a step
+        self.penalty: Tensor | None = None
+        self.points = Units(inputs, 64, 128, 1024, binary=binary, real_first=real_first, pool=True)
+        self.cloud = Units(1024, 512, 256, binary=binary)
+        self.entries = (BinaryLinear if binary else Linear)(256, size * size)
+        nn.init.zeros_(self.entries.scale if isinstance(self.entries, BinaryLinear) else self.entries.weight)
+        # No batch norm follows this sum of 256 terms. Undamped, one step of Adam would scramble the matrix.
+        self.damping = 1 / 256 if binary else 1 / 16
+        self.register_buffer("identity", torch.eye(size).flatten(), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Multiply the first `size` channels of x by the matrix."""
+        if self.resting:
+            return x
+        entries = self.entries(self.cloud(self.points(x))) * self.damping + self.identity
+        matrix = entries.reshape(-1, self.size, self.size)
+        if self.training and self.size > 3:
+            self.penalty = 0.001 * torch.linalg.matrix_norm(matrix @ matrix.mT - torch.eye(self.size).to(matrix)).mean()
+        if x.shape[-1] == self.size:
+            return x @ matrix
+        return torch.cat([x[..., : self.size] @ matrix, x[..., self.size :]], -1)
+
+
+def _alignments(spec: Spec, features: int, transforms: bool) -> tuple[nn.Module, nn.Module]:
+    if not transforms:
+        return nn.Identity(), nn.Identity()
+    return (
+        TNet(spec.channels, 3, binary=spec.binary, real_first=True),
+        TNet(features, features, binary=spec.binary, real_first=False),
+    )
+
+
+class PointNet(Network):
+    """Classifies a cloud by its global vector, or labels a scene's points by that and their own features."""
+
+    def __init__(self, spec: Spec, transforms: bool) -> None:
+        super().__init__(spec)
+        self.align_points, self.align_features = _alignments(spec, 64, transforms)
+        self.embed = Unit(spec.channels, 64, binary=False)
+        self.encode = Units(64, 128, 1024, binary=spec.binary, pool=True)
+        widths = (1024, 512, 256) if spec.task == "classify" else (1024 + 64, 512, 256, 128)
+        self.head = Head(*widths, classes=spec.classes, binary=spec.binary)
+
+    def forward(self, points: Tensor, category: Tensor | None = None) -> Tensor:
+        features = self.align_features(self.embed(self.align_points(points)))
+        cloud = self.encode(features)
+        return self.head(cloud) if self.spec.task == "classify" else self.head(cloud[:, None], features)
+
+
+class PartPointNet(Network):
+    """Labels each point by the global vector, the category and the point's output from all five layers."""
+
+    def __init__(self, spec: Spec, transforms: bool) -> None:
+        super().__init__(spec)
+        self.align_points, self.align_features = _alignments(spec, 128, transforms)
+        self.early = Units(spec.channels, 64, 128, 128, binary=spec.binary, real_first=True)
+        self.late = Units(128, 512, 2048, binary=spec.binary)
+        joined = 2048 + spec.categories + 64 + 128 + 128 + 512 + 2048
+        self.head = Head(joined, 256, 256, 128, classes=spec.classes, binary=spec.binary)
+
+    def forward(self, points: Tensor, category: Tensor | None = None) -> Tensor:
+        x, outputs = self.align_points(points), []
+        for unit in self.early:
+            outputs.append(x := unit(x))
+        x = self.align_features(x)
+        for unit in self.late:
+            outputs.append(x := unit(x))
+        return self.head(x.amax(1)[:, None], self.one_hot(category), *outputs)
+
+
+def pointnet(spec: Spec) -> Network:
+    return (PartPointNet if spec.categories else PointNet)(spec, transforms=True)
+
+
+def pointnet_lite(spec: Spec) -> Network:
+    return (PartPointNet if spec.categories else PointNet)(spec, transforms=False)

@@ -1,0 +1,55 @@
+"""The built-in networks by name. Listing them needs no PyTorch."""
+
+import inspect
+import pkgutil
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from poem_runtime.errors import PoemError
+
+if TYPE_CHECKING:
+    from poem_models.networks.base import Network
+
+TASKS = ("classify", "segment")
+
+
+@dataclass(frozen=True)
+class Entry:
+    builder: str  # "file:callable" under poem_models.networks, called with a Spec and its options as keywords
+    summary: str
+    tasks: tuple[str, ...] = TASKS
+
+
+NETWORKS = {
+    "pointnet": Entry("pointnet:pointnet", "PointNet with both T-Nets"),
+    "pointnet-lite": Entry("pointnet:pointnet_lite", "PointNet without T-Nets"),
+}
+
+
+def create(
+    network: str,
+    classes: int = 40,
+    task: str = "classify",
+    binary: bool = True,
+    *,
+    channels: int = 3,
+    categories: int = 0,
+    **options: Any,
+) -> "Network":
+    """An untrained network. Segmentation is of parts if there are `categories`, otherwise of scenes."""
+    from poem_models.networks.base import Spec
+
+    if network not in NETWORKS:
+        raise PoemError(f"unknown network {network!r}; choose from {', '.join(NETWORKS)}")
+    entry = NETWORKS[network]
+    if task not in entry.tasks:
+        raise PoemError(f"{network} has no task {task!r}; choose from {', '.join(entry.tasks)}")
+    if classes < 1 or channels < 3 or categories < 0:
+        raise PoemError(f"cannot build {network} with {classes} classes, {channels} channels, {categories} categories")
+    if categories and task != "segment":
+        raise PoemError("only part segmentation takes categories")
+    builder = pkgutil.resolve_name(f"poem_models.networks.{entry.builder}")
+    _, *known = inspect.signature(builder).parameters
+    if unknown := options.keys() - set(known):
+        raise PoemError(f"{network} has no option {min(unknown)!r}; it has {', '.join(known) or 'none'}")
+    return builder(Spec(network, classes, task, binary, channels, categories, options), **options)
