@@ -1,0 +1,96 @@
+"""The 1-bit product. It counts mismatches d; the product of the signs is inputs - 2 d."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from poem_compile.kernels.builder import Builder, Pointer
+from poem_compile.kernels.mismatches import SINGLE_ROW
+from poem_compile.kernels.tables import ELEMENT_BYTES, Panels, Table, packed_bytes
+from poem_compile.kernels.vectors import Expr, ceil_div, floor_div, lanes_of, reinterpret, smaller, vector
+
+
+class Window(NamedTuple):
+    """A threshold on counts: the bit is set where count + offset, wrapped to a signed number, exceeds the limit."""
+
+    offsets: Pointer
+    limits: Pointer
+    element: str
+
+    def load(self, code: Builder, channel: Expr) -> tuple[Expr, Expr]:
+        signed = vector(self.element.removeprefix("u"), code.schedule.vector_bytes)
+        position = channel * ELEMENT_BYTES[self.element]
+        return code.load(f"u{signed}", self.offsets + position), code.load(signed, self.limits + position)
+
+
+def bit_product(
+    code: Builder,
+    parts: tuple[Table, ...],
+    addends: tuple[Table, ...],
+    weights: Panels,
+    window: Window | None,
+    output: Table,
+    rows: Expr,
+    most_rows: int,
+) -> None:
+    """Count each row's mismatches with each channel, plus the addends. Write the counts, or the window's bits."""
+    counter = SINGLE_ROW if most_rows == 1 else code.schedule.counter
+    lanes = code.schedule.vector_bytes
+    element = window.element if window else output.element
+    inputs = packed_bytes(parts)
+    group_bytes = counter.staged_bytes(inputs)
+    staged = code.take_scratch(ceil_div(most_rows, counter.rows) * group_bytes)
+    groups = code.let(ceil_div(rows, counter.rows))
+
+    def rows_of(group: Expr) -> list[Expr]:
+        # An index holds nothing past the last row, so the last group repeats that row.
+        return [code.let(smaller(group * counter.rows + row, rows - 1)) for row in range(counter.rows)]
+
+    for group in code.range(groups):
+        counter.stage(code, parts, rows_of(group), staged + group * group_bytes)
+
+    for first, vectors in code.chunks(ceil_div(output.channels, lanes), counter.vectors):
+        channels = [(first + number) * lanes for number in range(vectors)]
+        columns = counter.prepare(code, weights, channels[0], vectors, inputs)
+        for group in code.range(groups):
+            tile = counter.count(code, staged + group * group_bytes, columns, inputs, element)
+            for addend in addends:
+                for counts, row in zip(tile, rows_of(group), strict=True):
+                    start = addend.row(code, row)
+                    for number, channel in enumerate(channels):
+                        counts[number] += load_counts(code, start, element, channel)
+            bounds = [window.load(code, channel) for channel in channels] if window else None
+            for row, counts in enumerate(tile):
+                target = output.row(code, group * counter.rows + row)
+                if bounds:
+                    _store_window_bits(code, target, channels[0], counts, bounds)
+                else:
+                    for channel, count in zip(channels, counts, strict=True):
+                        code.store(target + channel * ELEMENT_BYTES[element], count)
+
+
+def count_threshold(code: Builder, counts: Table, window: Window, output: Table, rows: Expr) -> None:
+    """The window's bits, for counts that were pooled or have other uses."""
+    lanes = code.schedule.vector_bytes
+    for first, vectors in code.chunks(ceil_div(output.channels, lanes), 64 // lanes):
+        channels = [(first + number) * lanes for number in range(vectors)]
+        bounds = [window.load(code, channel) for channel in channels]
+        for row in code.range(rows):
+            start = counts.row(code, row)
+            loaded = [load_counts(code, start, counts.element, channel) for channel in channels]
+            _store_window_bits(code, output.row(code, row), channels[0], loaded, bounds)
+
+
+def load_counts(code: Builder, row: Pointer, element: str, channel: Expr) -> Expr:
+    return code.load(vector(element, code.schedule.vector_bytes), row + channel * ELEMENT_BYTES[element])
+
+
+def _store_window_bits(
+    code: Builder, row: Pointer, channel: Expr, counts: Sequence[Expr], bounds: Sequence[tuple[Expr, Expr]]
+) -> None:
+    masks = [
+        reinterpret(str(limit.ty.dtype), count + offset) > limit
+        for count, (offset, limit) in zip(counts, bounds, strict=True)
+    ]
+    together = 64 // lanes_of(masks[0])
+    for word, first in enumerate(range(0, len(masks), together)):
+        code.store(row + (floor_div(channel, 8) + 8 * word), code.schedule.pack(code, masks[first : first + together]))

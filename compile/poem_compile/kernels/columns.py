@@ -1,0 +1,101 @@
+"""Turning a cloud on its side, so that a search has a different point in each lane."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from poem_compile.kernels.builder import CACHE_LINE, Builder, Pointer
+from poem_compile.kernels.tables import BITS, LANE_GRANULE, Panels, Table
+from poem_compile.kernels.vectors import (
+    Expr,
+    cast,
+    ceil_div,
+    filled,
+    like,
+    lowest_set_bit,
+    multiply_add,
+    round_up,
+    rounded_product,
+    smaller,
+    splat,
+)
+
+# Up to this many channels, distances are sums of squared differences, exactly as the PyTorch operators define them.
+EXACT_DISTANCE_CHANNELS = 4
+# Points for each word of a search's mask.
+SCAN_POINTS = 64
+
+
+class Columns(NamedTuple):
+    """Panels whose lanes are points, filled up with copies of the last. Wide reals end with their squared length."""
+
+    start: Pointer
+    element: str
+    channels: int
+    count: Expr
+
+    @property
+    def panels(self) -> Panels:
+        return Panels.of(self.start, column_inputs(self.element, self.channels))
+
+    def channel(self, code: Builder, first: Expr, extra: int, channel: int) -> Expr:
+        """A vector of one real channel, from point `first + extra`."""
+        return code.load(code.schedule.reals, self.panels.at(first * 4, extra * 4) + channel * CACHE_LINE)
+
+    def point(self, code: Builder, index: Expr) -> list[Expr]:
+        return [code.load("float32", self.panels.at(index * 4) + axis * CACHE_LINE) for axis in range(self.channels)]
+
+    def squared_distances(self, code: Builder, first: Expr, points: int, centre: Sequence[Expr]) -> list[Expr]:
+        """Vectors of distances from the centre to `points` points, rounded after every step."""
+        lanes = code.schedule.real_lanes
+        distances = []
+        for extra in range(0, points, lanes):
+            offsets = [code.let(self.channel(code, first, extra, a) - splat(c, lanes)) for a, c in enumerate(centre)]
+            squares = [rounded_product(offset, offset) for offset in offsets]
+            distances.append(code.let(sum(squares[1:], squares[0])))
+        return distances
+
+
+def column_inputs(element: str, channels: int) -> int:
+    if element == BITS:
+        return ceil_div(channels, 8)
+    return channels + (channels > EXACT_DISTANCE_CHANNELS)
+
+
+def column_bytes_per_point(element: str, channels: int) -> int:
+    return column_inputs(element, channels) * (1 if element == BITS else 4)
+
+
+def write_columns(code: Builder, source: Table, columns: Columns, first: Expr, rows: Expr) -> None:
+    """Write rows as the points from `first` on. Whoever writes the last point also fills up the panels."""
+    length = code.register(rows)
+    with code.when(code.expression(first + rows) == code.expression(columns.count)):
+        length.set(round_up(columns.count, LANE_GRANULE) - first)
+    for row in code.range(length.get()):
+        start = source.row(code, smaller(row, rows - 1))
+        if source.element == BITS:
+            target = columns.panels.at(first + row)
+            for byte in code.range(ceil_div(source.channels, 8)):
+                code.store(target + byte * CACHE_LINE, code.load("uint8", start + byte))
+            continue
+        target = columns.panels.at((first + row) * 4)
+        square = code.register(filled("float32", 0))
+        for channel in code.range(source.channels):
+            value = code.load("float32", start + channel * 4)
+            code.store(target + channel * CACHE_LINE, value)
+            square.set(multiply_add(value, value, square.live()))
+        if source.channels > EXACT_DISTANCE_CHANNELS:
+            code.store(target + source.channels * CACHE_LINE, square.get())
+
+
+def load_point(code: Builder, table: Table, row: Expr) -> list[Expr]:
+    start = table.row(code, row)
+    return [code.load("float32", start + axis * 4) for axis in range(table.channels)]
+
+
+def true_lanes(code: Builder, masks: Sequence[Expr], first: Expr) -> Iterator[Expr]:
+    """A loop over `first` plus the number of each true lane, in order."""
+    word = code.register(code.schedule.pack(code, masks))
+    with code.repeat_while(word.live() != like(word.live(), 0)):
+        left = word.get()
+        word.set(left & (left - like(left, 1)))
+        yield code.let(first + cast(code.index, lowest_set_bit(left)))

@@ -1,0 +1,164 @@
+"""Farthest point sampling, ball query and the local distance field."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from tvm import tirx
+
+from poem_compile.kernels.builder import Builder, Pointer
+from poem_compile.kernels.columns import SCAN_POINTS, Columns, load_point, true_lanes
+from poem_compile.kernels.tables import Panels, Table
+from poem_compile.kernels.vectors import (
+    Expr,
+    cast,
+    ceil_div,
+    filled,
+    fold,
+    intrinsic,
+    like,
+    lowest_set_bit,
+    multiply_add,
+    smaller,
+    splat,
+)
+
+INFINITY = float("inf")
+# Vectors of points for each trip of a loop that keeps a running extreme; enough to cover its latency.
+SWEEP_VECTORS = 4
+
+
+def squared_radius(radius: float) -> float:
+    return float(np.float32(radius) * np.float32(radius))
+
+
+def squared_reach(offsets: NDArray[np.float32]) -> float:
+    """(2 r)^2 for the longest offset r, with a margin for rounding."""
+    return float(4.001 * np.square(offsets).sum(axis=1).max())
+
+
+def farthest_points(code: Builder, cloud: Columns, output: Pointer, count: int) -> None:
+    """Start at the point farthest from the origin, then keep taking the point farthest from all those taken."""
+    schedule = code.schedule
+    distances = _distance_scratch(code)
+    origin = [filled("float32", 0)] * cloud.channels
+    taken = code.register(_first_extreme(code, cloud, origin, distances, schedule.maximum))
+    code.store_index(output, 0, taken.get())
+    for first in code.range(cloud.count, SCAN_POINTS):
+        for extra in range(0, SCAN_POINTS, schedule.real_lanes):
+            code.store(distances + (first + extra) * 4, filled(schedule.reals, INFINITY))
+    for position in code.range(count - 1):
+        centre = cloud.point(code, taken.get())
+        taken.set(_first_extreme(code, cloud, centre, distances, schedule.maximum, keep_smaller=True))
+        code.store_index(output, position + 1, taken.get())
+
+
+def ball_query(code: Builder, cloud: Columns, centres: Table, radius_squared: float, output: Table, rows: Expr) -> None:
+    """The first points within the radius, padded with the first of them. An empty ball takes the nearest point."""
+    limit = filled(code.schedule.reals, radius_squared)
+    wanted = output.channels
+    hits = code.take_scratch((wanted + SCAN_POINTS) * 4)
+    distances = _distance_scratch(code)
+    for row in code.range(rows):
+        centre = load_point(code, centres, row)
+        found, block = code.register(0), code.register(0)
+        with code.repeat_while(tirx.And(found.live() < wanted, block.live() * SCAN_POINTS < cloud.count)):
+            first = block.get() * SCAN_POINTS
+            inside = [distance <= limit for distance in cloud.squared_distances(code, first, SCAN_POINTS, centre)]
+            for point in true_lanes(code, inside, first):
+                code.store_index(hits, found.get(), point)
+                found.add(cast(code.index, point < cloud.count))
+            block.add(1)
+        with code.when(found.get() == 0):
+            code.store_index(hits, 0, _first_extreme(code, cloud, centre, distances, code.schedule.minimum))
+        write_padded(code, hits, found.get(), output.row(code, row), wanted)
+
+
+def write_padded(code: Builder, indices: Pointer, found: Expr, target: Pointer, wanted: int) -> None:
+    """Write `wanted` indices: those that were found, then copies of the first."""
+    first = code.load("int32", indices)
+    for position in code.range(wanted):
+        code.store_index(
+            target, position, tirx.Select(found > position, code.load("int32", indices + position * 4), first)
+        )
+
+
+def distance_field(
+    code: Builder, cloud: Columns, points: Table, offsets: Panels, reach_squared: float, output: Table, rows: Expr
+) -> None:
+    """The distance to the cloud from each point plus each offset.
+
+    The point itself is never farther than the longest offset r, so only points within the reach 2 r of it can matter.
+    """
+    schedule = code.schedule
+    lanes, size = schedule.real_lanes, schedule.vector_bytes
+    stride = 4 * cloud.channels
+    near = code.take_scratch(SCAN_POINTS * stride, per_point=stride)
+    limit = filled(schedule.reals, reach_squared)
+    for row in code.range(rows):
+        centre = load_point(code, points, row)
+        found = code.register(0)
+        for first in code.range(cloud.count, SCAN_POINTS):
+            inside = [distance <= limit for distance in cloud.squared_distances(code, first, SCAN_POINTS, centre)]
+            for point in true_lanes(code, inside, first):
+                for axis, coordinate in enumerate(cloud.point(code, point)):
+                    code.store(near + (found.get() * stride + axis * 4), coordinate - centre[axis])
+                found.add(1)
+        for first, vectors in code.chunks(ceil_div(output.channels, lanes), schedule.real_vectors):
+            starts = [offsets.at(first * size, number * size) for number in range(vectors)]
+            samples = [
+                [code.load(schedule.reals, start + axis * offsets.input_stride) for axis in range(cloud.channels)]
+                for start in starts
+            ]
+            least = [code.register(filled(schedule.reals, INFINITY)) for _ in samples]
+            for position in code.range(found.get()):
+                point = load_point(code, Table(near, stride, "float32", cloud.channels), position)
+                for nearest, sample in zip(least, samples, strict=True):
+                    steps = [code.let(axis - splat(c, lanes)) for axis, c in zip(sample, point, strict=True)]
+                    square = steps[0] * steps[0]
+                    for step in steps[1:]:
+                        square = multiply_add(step, step, square)
+                    nearest.update(schedule.minimum, square)
+            for number, nearest in enumerate(least):
+                root = intrinsic(schedule.reals, "sqrt", nearest.get())
+                code.store(output.row(code, row) + (first + number) * size, root)
+
+
+def _distance_scratch(code: Builder) -> Pointer:
+    return code.take_scratch(SCAN_POINTS * 4, per_point=4)
+
+
+def _first_extreme(
+    code: Builder,
+    cloud: Columns,
+    centre: Sequence[Expr],
+    distances: Pointer,
+    extreme: Callable[[Expr, Expr], Expr],
+    keep_smaller: bool = False,
+) -> Expr:
+    """Store each point's distance from the centre, or the stored one if smaller. Return the first that is extreme."""
+    schedule = code.schedule
+    lanes = schedule.real_lanes
+    sweep = SWEEP_VECTORS * lanes
+    best = code.register(filled(schedule.reals, -INFINITY if extreme == schedule.maximum else INFINITY))
+    for first in code.range(cloud.count, sweep):
+        values = cloud.squared_distances(code, first, sweep, centre)
+        for number, value in enumerate(values):
+            slot = distances + (first + number * lanes) * 4
+            if keep_smaller:
+                values[number] = code.let(schedule.minimum(value, code.load(schedule.reals, slot)))
+            code.store(slot, values[number])
+        best.update(extreme, fold(extreme, values))
+    target = splat(code.reduce_lanes(extreme, best.get()), lanes)
+
+    position, searching = code.register(0), code.register(tirx.const(True, "bool"))
+    with code.repeat_while(tirx.And(searching.live(), position.live() < cloud.count)):
+        first = position.get()
+        stored = [code.load(schedule.reals, distances + (first + extra) * 4) for extra in range(0, sweep, lanes)]
+        word = schedule.pack(code, [tirx.EQ(value, target) for value in stored])
+        position.set(first + sweep)
+        with code.when(word != like(word, 0)):
+            position.set(first + cast(code.index, lowest_set_bit(word)))
+            searching.set(tirx.const(False, "bool"))
+    # Overflow can make every distance NaN, which equals nothing. The index must still lie in the cloud.
+    return code.let(smaller(position.get(), cloud.count - 1))

@@ -1,0 +1,51 @@
+"""What a schedule decides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from poem_compile.kernels.builder import Builder
+from poem_compile.kernels.mismatches import Counter
+from poem_compile.kernels.vectors import Expr, filled, join, lanes_of, reinterpret, vector
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The register tiles and instructions with which one instruction set runs every kernel."""
+
+    vector_bytes: int
+    counter: Counter  # the 1-bit product's inner loop and register tile
+    real_rows: int  # the real product's register tile
+    real_vectors: int
+    multiplies_by_lane: bool = False  # a multiply-add can take one lane of a register as its operand
+
+    @property
+    def real_lanes(self) -> int:
+        return self.vector_bytes // 4
+
+    @property
+    def reals(self) -> str:
+        return vector("float32", self.real_lanes)
+
+    @property
+    def bytes(self) -> str:
+        return vector("uint8", self.vector_bytes)
+
+    def maximum(self, a: Expr, b: Expr) -> Expr:
+        return tirx.Max(a, b)
+
+    def minimum(self, a: Expr, b: Expr) -> Expr:
+        return tirx.Min(a, b)
+
+    def pack(self, code: Builder, masks: Sequence[Expr]) -> Expr:
+        """An unsigned integer with a bit for each of up to 64 lanes, the first lane lowest."""
+        mask = join(padded_masks(masks, 8))
+        return code.let(reinterpret(f"uint{lanes_of(mask)}", mask))
+
+
+def padded_masks(masks: Sequence[Expr], at_least: int) -> list[Expr]:
+    """The masks, followed by false ones up to a power of two of lanes."""
+    lanes = lanes_of(masks[0])
+    total = max(at_least, 1 << (lanes * len(masks) - 1).bit_length())
+    return [*masks, *[filled(vector("bool", lanes), False)] * (total // lanes - len(masks))]

@@ -1,0 +1,84 @@
+"""The kernels that training calls, against brute force."""
+
+import numpy as np
+import pytest
+
+from poem_compile import eager
+
+
+def signs(x):
+    return np.where(x > 0, 1.0, -1.0)
+
+
+def squared(a, b):
+    squares = np.square(a[:, :, None] - b[:, None])
+    return sum(squares[..., axis] for axis in range(squares.shape[-1]))
+
+
+def grid_clouds(points, seed=0, channels=3):
+    """Coordinates on a coarse grid, so that ties and repeated points are everywhere."""
+    return np.random.default_rng(seed).integers(-6, 7, (2, points, channels)).astype(np.float32) / np.float32(7)
+
+
+@pytest.mark.parametrize(("inputs", "channels"), [(1, 1), (3, 65), (64, 128), (131, 63), (254, 200), (259, 40)])
+def test_products_equal_the_product_of_signs(inputs, channels):
+    rng = np.random.default_rng(inputs)
+    weights = rng.integers(-1, 2, (channels, inputs)).astype(np.float32)
+    for groups, rows in [(1, 1), (3, 7), (2, 201)]:
+        x = rng.integers(-1, 2, (groups, rows, inputs)).astype(np.float32)
+        x[0, 0] = -signs(weights[0])
+        expected = signs(x) @ signs(weights).T
+        np.testing.assert_array_equal(
+            eager.sign_product(x.reshape(-1, inputs), weights), expected.reshape(-1, channels)
+        )
+        best, winner = eager.pooled_product(x, weights)
+        np.testing.assert_array_equal(best, expected.max(axis=1))
+        np.testing.assert_array_equal(winner, expected.argmax(axis=1))
+
+
+@pytest.mark.parametrize("points", [1, 5, 64, 65, 700])
+def test_farthest_points(points):
+    clouds = grid_clouds(points)
+    for cloud, found in zip(clouds, eager.farthest_points(clouds, 40), strict=True):
+        taken = [squared(cloud[None], np.zeros((1, 1, 3), np.float32)).argmax()]
+        while len(taken) < 40:
+            taken.append(squared(cloud[None], cloud[None, taken])[0].min(axis=1).argmax())
+        assert found.tolist() == taken
+
+
+@pytest.mark.parametrize("points", [1, 5, 64, 65, 700])
+def test_ball_query_pads_with_the_first_hit_or_takes_the_nearest(points):
+    clouds, centres = grid_clouds(points), grid_clouds(30, seed=1) * np.float32(1.5)
+    distances = squared(centres, clouds).reshape(-1, points)
+    for row, found in zip(distances, eager.ball_query(clouds, centres, 0.5, 9).reshape(-1, 9), strict=True):
+        hits = np.flatnonzero(row <= 0.25).tolist() or [row.argmin()]
+        assert found.tolist() == (hits + hits[:1] * 9)[:9]
+
+
+@pytest.mark.parametrize(("channels", "hamming"), [(3, False), (21, False), (5, True), (64, True), (300, True)])
+@pytest.mark.parametrize("count", [3, 40])
+def test_nearest_breaks_ties_by_lowest_index(channels, hamming, count):
+    for points in [1, 30, 65, 1100]:
+        # Whole numbers keep the expanded form of wide distances exact.
+        clouds, queries = (np.round(grid_clouds(size, size, channels) * 2) for size in (points, 27))
+        distances = squared(signs(queries), signs(clouds)) if hamming else squared(queries, clouds)
+        order = np.argsort(distances, axis=-1, kind="stable")[..., :count]
+        padded = np.concatenate([order, order[..., :1].repeat(count - order.shape[-1], axis=-1)], axis=-1)
+        np.testing.assert_array_equal(eager.nearest(clouds, queries, count, hamming), padded)
+
+
+def test_overflowing_distances_still_give_indices_inside_the_cloud():
+    for channels in (3, 21):
+        clouds = grid_clouds(70, channels=channels) * np.float32(3e38)
+        found = eager.nearest(clouds, clouds, 3)
+        assert found.min() >= 0 and found.max() < 70
+
+
+@pytest.mark.parametrize("points", [1, 130])
+def test_distance_field_equals_brute_force(points):
+    rng = np.random.default_rng(0)
+    clouds = rng.uniform(-1, 1, (2, points, 3)).astype(np.float32)
+    offsets = rng.uniform(-0.2, 0.2, (45, 3)).astype(np.float32)
+    samples = (clouds[:, :, None].astype(np.float64) + offsets).reshape(2, -1, 3)
+    expected = np.sqrt(squared(samples, clouds).min(axis=-1)).reshape(2, points, 45)
+    np.testing.assert_allclose(eager.distance_field(clouds, offsets), expected, atol=2e-7)  # a rounding of 1.0
