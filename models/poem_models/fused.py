@@ -114,11 +114,9 @@ def _dense_winners(x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _packed_winners(x: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
-    try:
-        from poem_compile.eager import pooled_product
-    except ImportError:
-        return _dense_winners(_signs(x), signs)
-    best, winners = pooled_product(x.detach().numpy(), signs.detach().numpy())
+    from poem_compile import eager  # TVM takes a second to import, and only training needs it
+
+    best, winners = eager.pooled_product(x.detach().numpy(), signs.detach().numpy())
     return torch.from_numpy(best), torch.from_numpy(winners)
 
 

@@ -5,12 +5,11 @@ import pkgutil
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from poem_runtime.description import TASKS
 from poem_runtime.errors import PoemError
 
 if TYPE_CHECKING:
     from poem_models.networks.base import Network
-
-TASKS = ("classify", "segment")
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,21 @@ class Entry:
 NETWORKS = {
     "pointnet": Entry("pointnet:pointnet", "PointNet with both T-Nets"),
     "pointnet-lite": Entry("pointnet:pointnet_lite", "PointNet without T-Nets"),
+    "pointnet2": Entry("pointnet2:pointnet2", "PointNet++ with one scale of grouping"),
+    "pointnet2-msg": Entry("pointnet2:pointnet2_msg", "PointNet++ with several scales of grouping"),
+    "dgcnn": Entry("dgcnn:dgcnn", "DGCNN, with a float or a Hamming neighbour search"),
+    "tetrasphere": Entry("tetrasphere:tetrasphere", "TetraSphere, invariant to rotations and reflections"),
+    "implicit": Entry("implicit:implicit", "A point-wise network on embedded local distance fields"),
 }
+
+
+def find(network: str, task: str) -> Entry:
+    if network not in NETWORKS:
+        raise PoemError(f"unknown network {network!r}; choose from {', '.join(NETWORKS)}")
+    entry = NETWORKS[network]
+    if task not in entry.tasks:
+        raise PoemError(f"{network} has no task {task!r}; choose from {', '.join(entry.tasks)}")
+    return entry
 
 
 def create(
@@ -39,11 +52,7 @@ def create(
     """An untrained network. Segmentation is of parts if there are `categories`, otherwise of scenes."""
     from poem_models.networks.base import Spec
 
-    if network not in NETWORKS:
-        raise PoemError(f"unknown network {network!r}; choose from {', '.join(NETWORKS)}")
-    entry = NETWORKS[network]
-    if task not in entry.tasks:
-        raise PoemError(f"{network} has no task {task!r}; choose from {', '.join(entry.tasks)}")
+    entry = find(network, task)
     if classes < 1 or channels < 3 or categories < 0:
         raise PoemError(f"cannot build {network} with {classes} classes, {channels} channels, {categories} categories")
     if categories and task != "segment":
