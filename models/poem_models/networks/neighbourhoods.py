@@ -1,0 +1,84 @@
+"""What the networks that look at neighbours share: thinner training steps, and products taken once for each point."""
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from poem_models import fused
+from poem_models.layers import BatchNorm, BinaryLinear, Linear, PReLU, Units, concatenate, sign
+from poem_models.networks.base import Network
+from poem_runtime.errors import PoemError
+
+
+class Thinning(Network):
+    """A network that can train on part of a cloud while its neighbourhoods keep the whole cloud's scale.
+
+    Cutting the input instead would stretch every neighbourhood. Eval mode always runs in full.
+    """
+
+    _fraction = 1.0
+
+    def thin(self, fraction: float) -> None:
+        """Train on this share of the rows. A segmenter then gives logits for that many of the first points."""
+        self._fraction = fraction
+
+    @property
+    def fraction(self) -> float:
+        return self._fraction if self.training else 1.0
+
+    def first_rows(self, points: Tensor) -> Tensor:
+        return points if self.fraction == 1 else points[:, : thinned(points.shape[1], self.fraction)]
+
+
+def thinned(count: int, fraction: float, least: int = 4) -> int:
+    return min(count, max(least, round(count * fraction)))
+
+
+def require_counts(**options: object) -> None:
+    for name, value in options.items():
+        if type(value) is not int or value < 1:
+            raise PoemError(f"the option {name} must be a whole number of 1 or more, found {value!r}")
+
+
+def partial_product(linear: Linear, x: Tensor, channels: slice) -> Tensor:
+    """In training, what these input channels add to the layer's output."""
+    if isinstance(linear, BinaryLinear):
+        return fused.sign_product(linear.norm(x, channels), sign(linear.weight[:, channels]), linear.scale)
+    return F.linear(x, linear.weight[:, channels])
+
+
+def after_first_product(units: Units, products: Tensor) -> Tensor:
+    """The units' output, given the output of their first linear layer."""
+    first, *others = units
+    x = first.get_submodule("activation")(first.get_submodule("norm")(products))
+    for unit in others:
+        x = unit(x)
+    return x
+
+
+class MaxAndMean(nn.Module):
+    """A unit that pools its products over the points in both ways: (batch, points, inputs) to (batch, 2 * outputs).
+
+    As in every pooled unit, the batch norm and PReLU follow the pool. The mean of the products is then the product of
+    the mean, so training never holds a product for each point.
+    """
+
+    def __init__(self, inputs: int, outputs: int, *, binary: bool) -> None:
+        super().__init__()
+        self.linear = (BinaryLinear if binary else Linear)(inputs, outputs)
+        self.norm = BatchNorm(2 * outputs)
+        self.activation = PReLU(2 * outputs)
+
+    def forward(self, *parts: Tensor) -> Tensor:
+        x, linear = concatenate(parts), self.linear
+        if binary := isinstance(linear, BinaryLinear):
+            x = linear.norm(x)
+        inputs = sign(x) if binary else x
+        if self.training:
+            weights = sign(linear.weight) if binary else linear.weight
+            pooled = [fused.pooled_product(x, weights, binary=binary), F.linear(inputs.mean(1), weights)]
+        else:
+            products = inputs @ linear.constants()["matrix"]
+            pooled = [products.amax(1), products.mean(1)]
+        if isinstance(linear, BinaryLinear):
+            pooled = [part * linear.scale for part in pooled]
+        return self.activation(self.norm(concatenate(pooled)))
