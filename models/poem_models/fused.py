@@ -75,6 +75,9 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
     """where(x > 0, x, x * slope), with a slope for each channel of the last axis."""
     if _is_cpu_float(x):
         return _PReLU.apply(x.reshape(-1, x.shape[-1]), slope).view(x.shape)
+    if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
+        # F.prelu wants the channels on axis 1, whereas the ONNX operator broadcasts.
+        return torch.onnx.ops.symbolic("PRelu", (x, slope), dtype=x.dtype, shape=x.shape)
     return torch.where(x > 0, x, x * slope.to(x.dtype))
 
 

@@ -41,7 +41,8 @@ class Network(nn.Module):
         """(batch,) category numbers as (batch, 1, categories)."""
         if category is None:
             raise PoemError(f"{self.spec.network} segments parts, so it needs each cloud's category")
-        return (category[:, None, None] == torch.arange(self.spec.categories, device=category.device)).float()
+        numbers = torch.arange(self.spec.categories, device=category.device)
+        return (category.unsqueeze(1) == numbers).float().unsqueeze(1)
 
 
 class Head(nn.Module):

@@ -59,7 +59,7 @@ class PointNet(Network):
     def forward(self, points: Tensor, category: Tensor | None = None) -> Tensor:
         features = self.align_features(self.embed(self.align_points(points)))
         cloud = self.encode(features)
-        return self.head(cloud) if self.spec.task == "classify" else self.head(cloud[:, None], features)
+        return self.head(cloud) if self.spec.task == "classify" else self.head(cloud.unsqueeze(1), features)
 
 
 class PartPointNet(Network):
@@ -80,7 +80,7 @@ class PartPointNet(Network):
         x = self.align_features(x)
         for unit in self.late:
             outputs.append(x := unit(x))
-        return self.head(x.amax(1)[:, None], self.one_hot(category), *outputs)
+        return self.head(x.amax(1, keepdim=True), self.one_hot(category), *outputs)
 
 
 def pointnet(spec: Spec) -> Network:
