@@ -1,0 +1,140 @@
+"""Writes row-graph nodes for operations on tensors."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import ArrayLike
+
+from poem_compile import rows
+from poem_compile.frontend.signs import COMPARISONS, DEFINITIONS, Signs
+from poem_compile.frontend.tensors import (
+    POINT_COUNT,
+    Kind,
+    Operand,
+    Size,
+    Tensor,
+    Unsupported,
+    aligned,
+    along_channels,
+    lift,
+    numbered,
+    quotient,
+)
+
+
+class Builder:
+    def __init__(self, inputs: Sequence[ir.Value]) -> None:
+        self.inputs = inputs
+        self.name = ""  # of the layer being imported
+        self.source = ""  # the ONNX tensor being computed
+        self.signs = Signs(self._emit_elementwise)
+        self._nodes: list[ir.Node] = []
+        self._layer_names: Counter[str] = Counter()
+        self._taken: dict[tuple[ir.Value, bytes], ir.Value] = {}
+
+    def emit(
+        self,
+        op: str,
+        inputs: Sequence[ir.Value],
+        shape: rows.Rows,
+        channels: int,
+        dtype: ir.DataType = rows.REAL,
+        **given: Any,
+    ) -> ir.Value:
+        data = inputs[:1] if op == "Group" else inputs
+        if any(value.dtype == rows.INDEX for value in data):
+            raise Unsupported("it computes with the indices of a neighbour search, which only Group can read")
+        node = rows.make(op, inputs, shape, channels, self.name, dtype, **given)
+        if op == "Sign" or dtype == rows.INDEX:
+            node.outputs[0].meta["source"] = self.source
+        self._nodes.append(node)
+        return node.outputs[0]
+
+    def begin_layer(self) -> None:
+        """Make the current name unique, since reports list products and geometry steps by name."""
+        self._layer_names[self.name] += 1
+        if (count := self._layer_names[self.name]) > 1:
+            self.name = f"{self.name}_{count}"
+
+    def take(self, value: ir.Value, channels: ArrayLike) -> ir.Value:
+        wanted = np.asarray(channels, np.int64).reshape(-1)
+        if np.array_equal(wanted, np.arange(rows.channels_of(value))):
+            return value
+        if (known := rows.constant_of(value)) is not None:
+            return rows.constant(known[wanted])
+        key = (value, wanted.tobytes())
+        if key not in self._taken:
+            self._taken[key] = self.emit("Take", [value], rows.rows_of(value), wanted.size)
+            self._nodes[-1].attributes.add(ir.AttrTensor("channels", ir.tensor(wanted)))
+        return self._taken[key]
+
+    def in_order(self, tensor: Tensor) -> Tensor:
+        """The tensor on a value that holds exactly its channels, in row-major order."""
+        return replace(tensor, value=self.take(tensor.value, tensor.channels), channels=numbered(tensor.channels.shape))
+
+    def apply(self, op: str, *operands: Operand) -> Tensor:
+        """An elementwise operator of the row graph, or ONNX's Sign, with ONNX's broadcasting."""
+        outer, tensors = aligned(operands)
+        shape = np.broadcast_shapes(*(tensor.channels.shape for tensor in tensors))
+        # The result keeps an operand's order of channels where it can, which saves that operand a Take.
+        whole = (t for t in tensors if not t.is_constant and t.channels.shape == shape and t.uses_each_channel_once)
+        channels = next((tensor.channels for tensor in whole), numbered(shape))
+        positions = np.argsort(channels, axis=None, kind="stable")
+        values = []
+        for tensor in tensors:
+            wanted = np.broadcast_to(tensor.channels, shape).reshape(-1)[positions]
+            values.append(self.take(tensor.value, wanted[:1] if (wanted == wanted[:1]).all() else wanted))
+        if all(tensor.is_constant for tensor in tensors):
+            with np.errstate(all="ignore"):
+                value = rows.constant(DEFINITIONS[op](*map(rows.constant_of, values)))
+        else:
+            value = self.signs.elementwise(op, values)
+        kinds = {tensor.kind for tensor in (tensors[1:] if op == "Where" else tensors)}
+        kind: Kind = "truth" if op in COMPARISONS else kinds.pop() if len(kinds) == 1 else "real"
+        return Tensor(value, outer, channels if rows.channels_of(value) > 1 else np.zeros(shape, np.intp), kind)
+
+    def join(self, values: Sequence[ir.Value]) -> ir.Value:
+        if len(values) == 1:
+            return values[0]
+        known = [row for row in map(rows.constant_of, values) if row is not None]
+        if len(known) == len(values):
+            return rows.constant(np.concatenate(known))
+        return self.emit("Concat", values, rows.widest_rows(values), sum(map(rows.channels_of, values)))
+
+    def concatenate(self, operands: Sequence[Operand], axis: int) -> Tensor:
+        parts = [along_channels(lift(part), axis, "concatenates") for part in operands if 0 not in lift(part).shape]
+        outer, tensors = aligned(parts, apart=axis % parts[0].ndim)
+        tensors = [self.in_order(tensor) for tensor in tensors]
+        starts = np.cumsum([0, *(tensor.channels.size for tensor in tensors[:-1])])
+        channels = np.concatenate([part.channels + start for part, start in zip(tensors, starts, strict=True)], axis)
+        return Tensor(self.join([tensor.value for tensor in tensors]), outer, channels, tensors[0].kind)
+
+    def count(self, size: Size) -> Operand:
+        """A size as a number to compute with."""
+        if isinstance(size, int):
+            return float(size)
+        times = quotient(size, POINT_COUNT)
+        if not isinstance(times, int):
+            raise Unsupported(f"it computes with the size {size}, so a cloud's answer would depend on its batch")
+        x = self.take(self.inputs[0], [0])
+        total = self.emit("Pool", [self._emit_elementwise("Equal", [x, x])], rows.CLOUD, 1, how="sum")
+        points = Tensor(total, (), numbered(()))
+        return points if times == 1 else self.apply("Mul", points, float(times))
+
+    def finish(self, output: ir.Value) -> ir.Graph:
+        """The graph of the nodes that the output needs."""
+        needed = []
+        for node in reversed(self._nodes):
+            if node.outputs[0] is output or node.outputs[0].uses():
+                needed.append(node)
+            else:
+                for position in range(len(node.inputs)):
+                    node.replace_input_with(position, None)
+        return ir.Graph(self.inputs, [output], nodes=needed[::-1], opset_imports={rows.DOMAIN: 1}, name="rows")
+
+    def _emit_elementwise(self, op: str, operands: Sequence[ir.Value], **given: Any) -> ir.Value:
+        return self.emit(op, operands, rows.widest_rows(operands), max(map(rows.channels_of, operands)), **given)

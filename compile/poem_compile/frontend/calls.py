@@ -1,0 +1,65 @@
+"""What a handler is given for an ONNX node, and the table that handlers enter themselves in."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from poem_compile.frontend.builder import Builder
+from poem_compile.frontend.tensors import Operand, Size, Tensor, Unsupported, lift, simplified
+
+
+@dataclass(frozen=True)
+class Call:
+    """A node with its imported inputs: tensors, or arrays where they are known. Arrays of sizes may hold symbols."""
+
+    node: ir.Node
+    inputs: Sequence[Tensor | NDArray[Any] | None]
+    opset: int
+
+    def given(self, position: int) -> Tensor | NDArray[Any] | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def tensor(self, position: int = 0) -> Tensor:
+        found = self.given(position)
+        if found is None:
+            raise Unsupported(f"its input {position} is missing")
+        return lift(found)
+
+    def tensors(self) -> list[Tensor]:
+        return [self.tensor(position) for position in range(len(self.inputs))]
+
+    def known(self, position: int, what: str) -> NDArray[Any]:
+        found = self.given(position)
+        if not isinstance(found, np.ndarray):
+            raise Unsupported(f"its {what} must be constant")
+        return found
+
+    def sizes(self, position: int, name: str) -> list[Size]:
+        """A list that is an input in some opsets and an attribute in others. Empty if it is absent."""
+        if self.given(position) is None:
+            return list(self.attribute(name, ()))
+        return [simplified(size) for size in self.known(position, name).reshape(-1)]
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        found = self.node.attributes.get(name)
+        if found is None and default is None:
+            raise Unsupported(f"its attribute {name!r} is missing")
+        if found is None:
+            return default
+        return found.as_tensor().numpy() if found.type == ir.AttributeType.TENSOR else found.value
+
+
+Handler = Callable[[Builder, Call], Operand | list[Tensor]]
+HANDLERS: dict[tuple[str, str], Handler] = {}
+
+
+def handles(*ops: str, domains: Sequence[str] = ("",)) -> Callable[[Handler], Handler]:
+    def enter(handler: Handler) -> Handler:
+        HANDLERS.update({(domain, op): handler for domain in domains for op in ops})
+        return handler
+
+    return enter
