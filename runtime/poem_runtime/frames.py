@@ -23,6 +23,15 @@ def ball_samples(count: int, seed: int = 0) -> Doubles:
     return _cube_to_ball(np.random.RandomState(seed).random_sample((count, 3)))
 
 
+def samples_for(frame: str) -> Doubles:
+    """The places (SAMPLES, 3) at which the named frame reads the field."""
+    if frame == "svd":
+        return ball_samples(SAMPLES)
+    # Evenly spread samples in opposite pairs have almost no moments of their own to mistake for the shape's.
+    half = _cube_to_ball(_even_cube(SAMPLES // 2))
+    return np.concatenate([half, -half])
+
+
 def field_basis(xyz: Doubles, samples: Doubles) -> Doubles:
     """The 4 x 4 basis of Fujiwara and Hashimoto (CVPR 2020), for a cloud and samples in the unit ball.
 
@@ -39,7 +48,7 @@ def svd_frame(xyz: Doubles) -> Doubles:
 
     The frame is steady when a surface is sampled again in the same pose. It does not follow a rotated cloud.
     """
-    basis = field_basis(xyz, ball_samples(SAMPLES))
+    basis = field_basis(xyz, samples_for("svd"))
     left, _, right = np.linalg.svd(np.delete(basis[:3], np.argmax(basis[3]), axis=1))
     return left @ right
 
@@ -49,9 +58,7 @@ def moment_frame(xyz: Doubles) -> Doubles:
 
     The frame follows rotations and reflections of an asymmetric shape, to within the sampling error.
     """
-    # Evenly spread samples in opposite pairs have almost no moments of their own to mistake for the shape's.
-    half = _cube_to_ball(_even_cube(SAMPLES // 2))
-    samples = np.concatenate([half, -half])
+    samples = samples_for("moment")
     excess = _distances(xyz, samples)
     excess -= excess.mean()
     axes = np.linalg.eigh((samples.T * excess) @ samples)[1]
