@@ -6,7 +6,6 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 
-from poem_runtime.errors import PoemError
 from poem_runtime.manifest import Manifest, Variant
 
 AT_HWCAP = 16
@@ -52,11 +51,13 @@ def mismatch(manifest: Manifest, found: str, where: str) -> str:
     return f"the artifact is for {manifest.target} ({manifest.architecture}) but {where} is {found}; {advice}"
 
 
-def require(manifest: Manifest) -> None:
+def problem(manifest: Manifest) -> str | None:
+    """Why the artifact cannot be loaded here, or None if it can."""
     if manifest.architecture != architecture():
-        raise PoemError(mismatch(manifest, architecture(), "this process"))
-    if not runs_here(manifest):
-        missing = ", ".join(name for name in manifest.variants[-1].features if name not in features())
-        general = GENERAL_TARGETS[manifest.architecture]
-        advice = "" if manifest.target == general else f"; compile with --target {general}"
-        raise PoemError(f"the artifact is for {manifest.target} but this CPU lacks {missing}{advice}")
+        return mismatch(manifest, architecture(), "this process")
+    if runs_here(manifest):
+        return None
+    missing = ", ".join(name for name in manifest.variants[-1].features if name not in features())
+    general = GENERAL_TARGETS[manifest.architecture]
+    advice = "" if manifest.target == general else f"; compile with --target {general}"
+    return f"the artifact is for {manifest.target} but this CPU lacks {missing}{advice}"

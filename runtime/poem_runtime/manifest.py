@@ -43,6 +43,7 @@ class Manifest:
     output_channels: int
     output_rows: int | None  # None: a row for each point
     takes_category: bool
+    categories: int  # how many there are; 0 if none or unknown
     max_points: int
     arena: Arena
     layers: tuple[Layer, ...]

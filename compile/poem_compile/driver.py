@@ -1,0 +1,121 @@
+"""From a model to an artifact: import, generate code, choose a self-test, link."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from poem_compile import targets
+from poem_runtime import cpu
+from poem_runtime.artifact import is_artifact
+from poem_runtime.errors import PoemError
+from poem_runtime.manifest import Manifest, SelfTest
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from poem_compile.frontend import Imported
+    from poem_compile.linking import Linked
+    from poem_compile.program import Program
+
+
+def compile(model: Any, target: str = "host", *, name: str | None = None, strict: bool = False) -> Linked:
+    """Compile a PyTorch module, a checkpoint, a pretrained name, an `.onnx` file or a `ModelProto`.
+
+    The result has `save(path)` and `save_standalone(folder)`. `name` goes into the C names, as in `poem_NAME_run`.
+    With `strict`, a layer that looks binary but has to run in float is an error.
+    """
+    targets.find(target)
+    from poem_compile.frontend import Imported, import_onnx
+
+    imported = model if isinstance(model, Imported) else import_onnx(to_onnx(model))
+    program = generate(imported, target, name)
+    unpacked = [f"{layer.name} ({layer.reason})" for layer in program.layers if layer.reason]
+    if strict and unpacked:
+        raise PoemError(f"strict mode: these layers look binary but would run in float: {'; '.join(unpacked)}")
+    return package(program, imported, target)
+
+
+def to_onnx(model: Any) -> ModelProto | Path:
+    """Anything that `compile` takes, as ONNX. PyTorch is imported only for a module, a checkpoint or a name."""
+    from onnx import ModelProto
+
+    if isinstance(model, ModelProto):
+        return model
+    named = isinstance(model, str | os.PathLike)
+    if named and Path(model).suffix.lower() == ".onnx":
+        return Path(model)
+    if named and is_artifact(model):
+        raise PoemError(f"{model} is already compiled; give a checkpoint, an .onnx file or a pretrained name")
+    import torch
+
+    import poem_models
+    import poem_models.export
+
+    if not named and not isinstance(model, torch.nn.Module):
+        raise PoemError(f"expected a PyTorch module, a ModelProto, a path or a name, found {type(model).__name__}")
+    return poem_models.export.to_onnx(poem_models.load(model) if named else model)
+
+
+def generate(imported: Imported, target: str = "host", name: str | None = None) -> Program:
+    """The kernels for each of the target's machines. `imported` is left as it was."""
+    from poem_compile.backend import build
+    from poem_compile.sources import symbol_prefix
+
+    prefix = symbol_prefix(name or (imported.description.name if imported.description else ""))
+    return build(imported.graph.clone(allow_outer_scope_values=True), targets.find(target).machines, prefix)
+
+
+def package(program: Program, imported: Imported, target: str = "host") -> Linked:
+    """Link a program with a self-test, and where this machine can run the result, try that test at once."""
+    from poem_compile import linking, self_test
+    from poem_runtime.model import load
+
+    chosen = targets.find(target)
+    manifest = _manifest(program, imported, chosen)
+    points = imported.input_layout.points or min(self_test.POINTS, program.max_points)
+    failed = []
+    for case in self_test.steady_cases(imported.graph, program.input_channels, points):
+        linked = linking.link(replace(manifest, self_test=case.record), program, case, chosen.architecture)
+        if not cpu.runs_here(manifest) or load(linked).self_test().passed:
+            return linked
+        # A rounding flip that the shaking missed would not come back on other clouds, and a fault would.
+        failed.append(linked)
+        if len(failed) == self_test.TRIALS:
+            break
+    warnings.warn("the compiled code fails its self-test; `poem verify --against` finds the layer", stacklevel=3)
+    return failed[0]
+
+
+def _manifest(program: Program, imported: Imported, target: targets.Target) -> Manifest:
+    from poem_compile.elf_checks import machine_code
+
+    identity = hashlib.sha256(repr((target.name, imported.description, imported.input_layout)).encode())
+    for part in (program.constants, *(code.object_file for code in program.code)):
+        identity.update(part)
+    return Manifest(
+        id=identity.hexdigest()[:16],
+        prefix=program.prefix,
+        target=target.name,
+        architecture=target.architecture.name,
+        variants=target.variants,
+        description=imported.description,
+        input_layout=imported.input_layout,
+        output_layout=imported.output_layout,
+        input_channels=program.input_channels,
+        output_channels=program.output_channels,
+        output_rows=program.output_rows,
+        takes_category=program.takes_category,
+        categories=len(imported.description.categories) if imported.description else imported.categories or 0,
+        max_points=program.max_points,
+        arena=program.arena,
+        layers=program.layers,
+        kernels=program.kernels,
+        code_bytes=sum(len(machine_code(code.object_file)) for code in program.code),
+        constant_bytes=len(program.constants),
+        self_test=SelfTest(0, "", 0),
+    )

@@ -1,0 +1,25 @@
+/* A context and its place in the workspace. */
+#pragma once
+
+#include "poem_model.h"
+#include "pool.h"
+#include "sort.h"
+
+/* What prediction keeps about the points that it has sampled. */
+typedef struct {
+    int32_t rows[POEM_MODEL_POINTS], labels[POEM_MODEL_POINTS];
+    double xyz[POEM_MODEL_POINTS][3];
+    keyed order[POEM_MODEL_POINTS];
+} sample;
+
+struct poem_model_context {
+    const struct variant *variant;
+    pool workers;
+    int32_t max_points;
+    uint8_t *arena;
+    float *staged_points, *staged_output; /* for the self-test and for prediction */
+    sample *sampled;
+    poem_model_observer *observer;
+    void *user;
+    size_t mapped; /* bytes to unmap; 0 if the caller owns the workspace */
+};

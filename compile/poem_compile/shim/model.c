@@ -1,0 +1,191 @@
+/* The entry points: argument checks, the workspace, and the loop over stages. */
+#include "context.h"
+#include "features.h"
+
+typedef int32_t stage(const uint8_t *constants, const float *points, float *output, uint8_t *arena, int32_t count,
+                      int32_t category, int32_t part, int32_t parts, void *probe);
+
+struct variant {
+    const char *schedule;
+    uint32_t features[FEATURE_WORDS];
+    stage *const *stages;
+};
+
+#include "program.h"
+
+enum { STAGED_POINTS = MAX(POEM_MODEL_POINTS, SELF_TEST_POINTS) };
+
+/* Offsets from the first multiple of 64 in the workspace, where the context itself lies. */
+typedef struct {
+    uint64_t workers, sampled, staged_points, staged_output, arena, end;
+} layout;
+
+static uint64_t aligned(uint64_t bytes) { return (bytes + 63) & ~(uint64_t)63; }
+
+static layout lay_out(int32_t max_points, int32_t threads) {
+    uint64_t tiles = (MAX(max_points, STAGED_POINTS) - 1) / ARENA_TILE + 1;
+    uint64_t rows = POEM_MODEL_OUTPUT_ROWS ? POEM_MODEL_OUTPUT_ROWS : STAGED_POINTS;
+    layout at;
+    at.workers = aligned(sizeof(poem_model_context));
+    at.sampled = at.workers + (threads - 1) * sizeof(worker);
+    at.staged_points = at.sampled + aligned(sizeof(sample));
+    at.staged_output = at.staged_points + aligned((uint64_t)STAGED_POINTS * POEM_MODEL_INPUT_CHANNELS * sizeof(float));
+    at.arena = at.staged_output + aligned(rows * POEM_MODEL_OUTPUT_CHANNELS * sizeof(float));
+    at.end = at.arena + ARENA_SHARED + ARENA_SHARED_PER_TILE * tiles +
+             threads * (ARENA_PRIVATE + ARENA_PRIVATE_PER_TILE * tiles);
+    return at;
+}
+
+static const struct variant *best_variant(void) {
+    uint32_t present[FEATURE_WORDS] = {0};
+    read_features(present);
+    for (const struct variant *variant = VARIANTS; variant < VARIANTS + COUNT_OF(VARIANTS); variant++) {
+        uint32_t missing = 0;
+        for (int word = 0; word < FEATURE_WORDS; word++) missing |= variant->features[word] & ~present[word];
+        if (!missing) return variant;
+    }
+    return NULL;
+}
+
+static int check_sizes(int32_t max_points, int32_t threads) {
+    if (threads < 1 || threads > POEM_MODEL_MAX_THREADS) return POEM_MODEL_BAD_ARGUMENT;
+    if (max_points < 1 || max_points > POEM_MODEL_MAX_POINTS) return POEM_MODEL_BAD_COUNT;
+    return lay_out(max_points, threads).end >= PTRDIFF_MAX ? POEM_MODEL_NO_MEMORY : POEM_MODEL_OK;
+}
+
+size_t poem_model_workspace_size(int32_t max_points, int32_t threads) {
+    return check_sizes(max_points, threads) ? 0 : lay_out(max_points, threads).end + 63;
+}
+
+int poem_model_open(poem_model_context **context, int32_t max_points, int32_t threads, void *workspace, size_t size) {
+    if (!context) return POEM_MODEL_BAD_ARGUMENT;
+    *context = NULL;
+    const struct variant *variant = best_variant();
+    int status = variant ? check_sizes(max_points, threads) : POEM_MODEL_WRONG_CPU;
+    if (status) return status;
+    size_t needed = poem_model_workspace_size(max_points, threads), mapped = workspace ? 0 : needed;
+    if (workspace && size < needed) return POEM_MODEL_SMALL_WORKSPACE;
+    if (!workspace && !(workspace = map(needed, -1))) return POEM_MODEL_NO_MEMORY;
+
+    uint8_t *base = (uint8_t *)(uintptr_t)aligned((uintptr_t)workspace);
+    layout at = lay_out(max_points, threads);
+    *context = (poem_model_context *)base;
+    **context = (poem_model_context){
+        .variant = variant,
+        .workers = {.workers = (worker *)(base + at.workers), .count = threads - 1},
+        .max_points = max_points,
+        .arena = base + at.arena,
+        .staged_points = (float *)(base + at.staged_points),
+        .staged_output = (float *)(base + at.staged_output),
+        .sampled = (sample *)(base + at.sampled),
+        .mapped = mapped,
+    };
+    wake_pool(&(*context)->workers);
+    return POEM_MODEL_OK;
+}
+
+void poem_model_close(poem_model_context *context) {
+    if (!context) return;
+    stop_pool(&context->workers);
+    if (context->mapped) unmap(context, context->mapped);
+}
+
+typedef struct {
+    poem_model_context *context;
+    stage *function;
+    const float *points;
+    float *output;
+    int32_t count, category;
+} job;
+
+static void run_part(void *argument, int32_t part) {
+    const job *call = argument;
+    poem_model_context *context = call->context;
+    call->function(poem_model_constants, call->points, call->output, context->arena, call->count, call->category, part,
+                   context->workers.count + 1, context->observer ? context : NULL);
+}
+
+static void run_stages(poem_model_context *context, const float *points, int32_t count, int32_t category, float *output) {
+    job call = {context, NULL, points, output, count, POEM_MODEL_TAKES_CATEGORY ? category : 0};
+    wake_pool(&context->workers);
+    for (int32_t index = 0; index < COUNT_OF(PARALLEL); index++) {
+        call.function = context->variant->stages[index];
+        if (PARALLEL[index])
+            run_on_pool(&context->workers, run_part, &call);
+        else
+            run_part(&call, 0);
+    }
+}
+
+/* Adding one to an exponent of all ones carries into the sign bit. With no early exit, the loop is vectorised. */
+static bool all_finite(const float *values, size_t count) {
+    typedef uint32_t __attribute__((may_alias)) bits;
+    uint32_t carries = 0;
+    for (size_t at = 0; at < count; at++) carries |= (((const bits *)values)[at] & 0x7f800000) + 0x00800000;
+    return !(carries >> 31);
+}
+
+static bool bad_category(int32_t category) {
+    return POEM_MODEL_CATEGORIES ? category < 0 || category >= POEM_MODEL_CATEGORIES : POEM_MODEL_TAKES_CATEGORY && category < 0;
+}
+
+int poem_model_run(poem_model_context *context, const float *points, int32_t count, int32_t category, float *output) {
+    if (!context || !points || !output) return POEM_MODEL_BAD_ARGUMENT;
+    if (count < 1 || count > context->max_points) return POEM_MODEL_BAD_COUNT;
+    if (bad_category(category)) return POEM_MODEL_BAD_CATEGORY;
+    if (!all_finite(points, (size_t)count * POEM_MODEL_INPUT_CHANNELS)) return POEM_MODEL_NOT_FINITE;
+    run_stages(context, points, count, category, output);
+    return POEM_MODEL_OK;
+}
+
+int poem_model_self_test(poem_model_context *context, float *difference) {
+    if (!context) return POEM_MODEL_BAD_ARGUMENT;
+    for (int32_t at = 0; at < SELF_TEST_POINTS * POEM_MODEL_INPUT_CHANNELS; at++)
+        context->staged_points[at] = poem_model_self_test_points[at % COUNT_OF(poem_model_self_test_points)];
+    run_stages(context, context->staged_points, SELF_TEST_POINTS, 0, context->staged_output);
+    float largest = 0;
+    for (int32_t at = 0; at < COUNT_OF(poem_model_self_test_output); at++) {
+        float found = context->staged_output[at], expected = poem_model_self_test_output[at];
+        if (found == expected || (__builtin_isnan(found) && __builtin_isnan(expected))) continue;
+        float gap = __builtin_fabsf(found - expected);
+        largest = MAX(largest, __builtin_isnan(gap) ? __builtin_inff() : gap);
+    }
+    if (difference) *difference = largest;
+    return largest <= SELF_TEST_TOLERANCE ? POEM_MODEL_OK : POEM_MODEL_WRONG_ANSWER;
+}
+
+void poem_model_observe(poem_model_context *context, poem_model_observer *observer, void *user) {
+    context->observer = observer;
+    context->user = user;
+}
+
+/* Stages call this when they are given a probe. */
+void poem_model_probe(poem_model_context *context, int32_t kernel, const void *data, int32_t first, int32_t rows,
+                      const int32_t *slots) {
+    context->observer(context->user, kernel, data, first, rows, slots);
+}
+
+const char *poem_model_schedule(const poem_model_context *context) { return context->variant->schedule; }
+
+const char *poem_model_label(int32_t index) { return index >= 0 && index < COUNT_OF(LABELS) ? LABELS[index] : NULL; }
+
+const char *poem_model_category(int32_t index) {
+    return index >= 0 && index < COUNT_OF(CATEGORIES) ? CATEGORIES[index] : NULL;
+}
+
+const char *poem_model_error(int status) {
+    static const char *const messages[] = {
+        [POEM_MODEL_OK] = "no error",
+        [POEM_MODEL_BAD_ARGUMENT] = "a pointer is null, or the thread count or up axis is out of range",
+        [POEM_MODEL_BAD_COUNT] = "there are no usable points, or more than the network allows",
+        [POEM_MODEL_NOT_FINITE] = "the points must be finite, but hold NaN, infinity or a number too large for float32",
+        [POEM_MODEL_BAD_CATEGORY] = "the category is out of range",
+        [POEM_MODEL_SMALL_WORKSPACE] = "the workspace is too small",
+        [POEM_MODEL_NO_MEMORY] = "there is not enough memory for the workspace",
+        [POEM_MODEL_WRONG_CPU] = "this CPU lacks instructions that the kernels use; compile for another target",
+        [POEM_MODEL_WRONG_ANSWER] = "the self-test gave a wrong answer",
+    };
+    return status >= 0 && status < COUNT_OF(messages) ? messages[status] : "unknown status";
+}
+
+#include "predict.h"

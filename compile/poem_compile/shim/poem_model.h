@@ -1,0 +1,96 @@
+/* A point-cloud network compiled by poem-edge. Link with -lpoem_model, and with -pthread before glibc 2.34.
+ *
+ *     poem_model_context *context;
+ *     poem_model_open(&context, POEM_MODEL_POINTS, 1, NULL, 0);
+ *     poem_model_run(context, points, count, 0, output);
+ *     poem_model_close(context);
+ *
+ * A context serves one call at a time. Different contexts may be used from different threads at once.
+ */
+#ifndef POEM_MODEL_H
+#define POEM_MODEL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* @FACTS@ */
+#define POEM_MODEL_MAX_THREADS 256
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+/* Every function that can fail returns one of these. */
+enum {
+    POEM_MODEL_OK = 0,
+    POEM_MODEL_BAD_ARGUMENT = 1,    /* a null pointer, or a thread count or up axis out of range */
+    POEM_MODEL_BAD_COUNT = 2,       /* no points, or more than the context or the network allows */
+    POEM_MODEL_NOT_FINITE = 3,      /* NaN or infinity among the points */
+    POEM_MODEL_BAD_CATEGORY = 4,    /* the category is out of range */
+    POEM_MODEL_SMALL_WORKSPACE = 5, /* the caller's workspace is smaller than poem_model_workspace_size */
+    POEM_MODEL_NO_MEMORY = 6,       /* the workspace could not be allocated */
+    POEM_MODEL_WRONG_CPU = 7,       /* this CPU lacks instructions that the kernels use */
+    POEM_MODEL_WRONG_ANSWER = 8     /* the self-test failed */
+};
+
+/* A short description of a status. */
+const char *poem_model_error(int status);
+
+typedef struct poem_model_context poem_model_context;
+
+/* The bytes that poem_model_open needs, or 0 if the arguments are out of range. */
+size_t poem_model_workspace_size(int32_t max_points, int32_t threads);
+
+/* Check the CPU and start `threads - 1` workers. `max_points` is the largest count that poem_model_run will be given.
+ * `workspace` is the caller's memory, of any alignment and contents, and must outlive the context. If it is NULL, the
+ * memory is allocated here. No other function allocates. */
+int poem_model_open(poem_model_context **context, int32_t max_points, int32_t threads, void *workspace, size_t size);
+
+/* Stop the workers and free what poem_model_open allocated. NULL is allowed. */
+void poem_model_close(poem_model_context *context);
+
+/* The network alone, on every point, with no preprocessing. `points` is count x POEM_MODEL_INPUT_CHANNELS and `output`
+ * is rows x POEM_MODEL_OUTPUT_CHANNELS, where rows is POEM_MODEL_OUTPUT_ROWS or, if that is 0, `count`.
+ * `category` is ignored unless POEM_MODEL_TAKES_CATEGORY. */
+int poem_model_run(poem_model_context *context, const float *points, int32_t count, int32_t category, float *output);
+
+/* A scan in its own units. Fields left at zero take their defaults. */
+typedef struct {
+    const void *points; /* each point begins with POEM_MODEL_INPUT_CHANNELS numbers, x, y and z first */
+    int32_t count;
+    int32_t doubles; /* 1 if the numbers are double, 0 if float */
+    size_t stride;   /* bytes from one point to the next; 0 if there are no gaps */
+    const char *up;  /* "x", "y", "z", "-x", "-y" or "-z"; NULL if the scan stands as the training data did */
+} poem_model_cloud;
+
+/* Label a scan of any size as `predict` does in Python: leave out non-finite points and missing returns, resample to
+ * POEM_MODEL_POINTS, normalise as the training did, and run the network.
+ * `labels` receives POEM_MODEL_OUTPUT_ROWS labels or, if that is 0, one for each point of the scan, with -1 for a point
+ * that was left out. `logits`, if not NULL, receives the network's output for the resampled points. */
+int poem_model_predict(poem_model_context *context, const poem_model_cloud *cloud, int32_t category, int32_t *labels,
+                       float *logits);
+
+/* The name of a label or a category, in UTF-8, or NULL if it has none. */
+const char *poem_model_label(int32_t index);
+const char *poem_model_category(int32_t index);
+
+/* The kernels in use, such as "avx2" or "neon". */
+const char *poem_model_schedule(const poem_model_context *context);
+
+/* Run the stored cloud and compare with its stored answer. `difference`, if not NULL, receives the largest gap. */
+int poem_model_self_test(poem_model_context *context, float *difference);
+
+/* Called after each kernel has finished a run of rows, on whichever thread ran it. `data` is the kernel's output for
+ * rows `first`, `first + 1`, ... or, if `slots` is not NULL, for the rows that it lists. */
+typedef void poem_model_observer(void *user, int32_t kernel, const void *data, int32_t first, int32_t rows,
+                                 const int32_t *slots);
+
+/* Watch the context's later calls, for profiles and layer-by-layer checks. A NULL observer turns this off. */
+void poem_model_observe(poem_model_context *context, poem_model_observer *observer, void *user);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+#endif
