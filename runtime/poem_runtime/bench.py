@@ -27,11 +27,13 @@ def benchmark_text(
     as_json: bool = False,
 ) -> str:
     """Time the network on `clouds` (batch, points, channels), or on generated clouds of `points` points."""
-    fixed = artifact.manifest.input_layout.points
+    if clouds is not None and points not in (None, clouds.shape[1]):
+        raise PoemError(f"the clouds have {clouds.shape[1]} points, not {points}")
+    points, fixed = points if clouds is None else clouds.shape[1], artifact.manifest.input_layout.points
     if fixed and points not in (None, fixed):
         raise PoemError(f"this network's graph takes exactly {fixed} points, not {points}")
     arguments = ["bench", *[runner.CLOUDS] * (clouds is not None), *["--profile"] * profile, *["--json"] * as_json]
-    for option, value in (("--points", points), ("--threads", threads), ("--runs", runs)):
+    for option, value in (("--points", points if clouds is None else None), ("--threads", threads), ("--runs", runs)):
         arguments += [] if value is None else [option, str(value)]
     if ssh is None:
         printed = runner.execute(artifact, arguments, clouds, runner.emulator(artifact.manifest))

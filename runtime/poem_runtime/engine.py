@@ -77,7 +77,7 @@ class InProcess:
         self._observe = function("observe", None, c_void_p, Observer, c_void_p)
         self._self_test = function("self_test", c_int32, c_void_p, POINTER(c_float))
         self._schedule = function("schedule", c_char_p, c_void_p)
-        # Contexts with their capacities in points. `pop` and `append` are atomic, so no lock can be left held by a fork.
+        # Contexts and their capacities in points. `pop` and `append` are atomic, so there is no lock to outlive a fork.
         self._idle: list[tuple[c_void_p, int]] = []
         # Not at exit, when a daemon thread may still be inside the library.
         weakref.finalize(self, _release, library, self._close, self._idle).atexit = False

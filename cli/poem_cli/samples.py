@@ -1,0 +1,64 @@
+"""Clouds for `verify` and `bench`, ready for the network."""
+
+from pathlib import Path
+
+import numpy as np
+
+from poem_runtime.description import Description
+from poem_runtime.errors import PoemError
+from poem_runtime.manifest import Manifest
+from poem_runtime.preprocess import to_frame
+
+
+def sample_clouds(
+    manifest: Manifest, data: str | None, count: int, points: int | None = None
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Up to `count` clouds (clouds, points, channels) from across a data set, and their categories if needed.
+
+    A `.npy` file is taken as the network's input as it stands. With no data, generated shapes are used.
+    """
+    if count < 1:
+        raise PoemError(f"--clouds must be at least 1, not {count}")
+    points = points or manifest.usual_points
+    if data is not None and Path(data).suffix.lower() == ".npy":
+        clouds = _read_array(data)
+        labels = np.zeros(len(clouds), np.int64)
+        chosen = _spread(len(clouds), count)
+        clouds = clouds[chosen]
+    else:
+        from poem_models.data import load
+
+        description = manifest.description or Description()
+        steps = description.preprocessing
+        if data is None:
+            split = load("shapes", points=points)
+        else:
+            split = load(
+                data, None, points, description.task, channels=steps.channels, normalisation=steps.normalisation
+            )
+        labels, chosen = split.labels, _spread(len(split), count)
+        clouds = to_frame(split.points[chosen], steps) if data else _widened(split.points[chosen], manifest)
+    if clouds.shape[2] != manifest.input_channels:
+        raise PoemError(f"{data}: the network takes {manifest.input_channels} numbers a point, not {clouds.shape[2]}")
+    return clouds, labels[chosen] % (manifest.categories or 1) if manifest.takes_category else None
+
+
+def _spread(available: int, count: int) -> np.ndarray:
+    """Data sets are often sorted by class, so the first few clouds would all be alike."""
+    return np.linspace(0, available - 1, min(count, available)).astype(np.intp)
+
+
+def _widened(xyz: np.ndarray, manifest: Manifest) -> np.ndarray:
+    """Generated shapes have only coordinates. Any further channels are random."""
+    extra = np.random.RandomState(0).uniform(-1, 1, (*xyz.shape[:2], manifest.input_channels)).astype(np.float32)
+    return np.concatenate([xyz, extra], axis=2)[..., : manifest.input_channels]
+
+
+def _read_array(path: str) -> np.ndarray:
+    try:
+        array = np.load(path, mmap_mode="r")
+    except (ValueError, EOFError) as error:
+        raise PoemError(f"{path}: not a valid .npy file ({error})") from error
+    if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "fiu":
+        raise PoemError(f"{path}: expected numbers of shape (clouds, points, channels), found {array.shape}")
+    return array.reshape(-1, *array.shape[-2:])
