@@ -41,6 +41,7 @@ POINTS = "points"
 
 Rows = tuple[int | str, ...]
 CLOUD: Rows = (1,)
+SLICES: Rows = ("slices",)  # a row for each slice of a pool that threads share
 
 REAL = ir.DataType.FLOAT
 INDEX = ir.DataType.INT32
@@ -80,13 +81,13 @@ def constant_of(value: ir.Value) -> NDArray[np.float32] | None:
 
 
 def make(
-    op: str, inputs: Sequence[ir.Value], rows: Rows, channels: int, name: str, dtype: ir.DataType = REAL, **given: Any
+    op: str, inputs: Sequence[ir.Value], rows: Rows, width: int, name: str, dtype: ir.DataType = REAL, **given: Any
 ) -> ir.Node:
     """A node with one output, not yet in a graph. NumPy arrays among the attributes become tensors."""
     attributes = ir.convenience.convert_attributes(
         {key: ir.tensor(item) if isinstance(item, np.ndarray) else item for key, item in given.items()}
     )
-    return ir.Node(DOMAIN, op, inputs, attributes, outputs=[table(None, rows, channels, dtype)], name=name)
+    return ir.Node(DOMAIN, op, inputs, attributes, outputs=[table(None, rows, width, dtype)], name=name)
 
 
 def attribute(node: ir.Node, name: str) -> Any:

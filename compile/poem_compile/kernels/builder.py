@@ -109,7 +109,8 @@ class Builder:
 
     def let(self, value: Expr) -> Expr:
         """Evaluate here and once."""
-        if isinstance(value, int):
+        # TVM's range analysis fails on a variable that holds a mask; LLVM merges the repeats instead.
+        if isinstance(value, int) or dtype_of(value).startswith("boolx"):
             return value
         variable = tirx.Var("value", value.ty)
         self.emit(tirx.Bind(variable, value))

@@ -1,0 +1,30 @@
+"""What the code of all of a program's schedules has in common."""
+
+import onnx_ir as ir
+
+from poem_compile.codegen.constants import Constants
+from poem_compile.codegen.memory import place_private, place_shared
+from poem_compile.codegen.stages import cut_into_stages
+from poem_compile.kernels.builder import CACHE_LINE, Size
+from poem_compile.kernels.tables import TILE_ROWS
+from poem_compile.kernels.vectors import round_up
+from poem_runtime.records import Arena
+
+
+class Plan:
+    """The arena holds the shared buffers, and then for each thread its tiles followed by its kernels' scratch."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self.stages, stored = cut_into_stages(graph)
+        self.shared = place_shared(self.stages, stored)
+        self.private = [place_private(stage, stored) for stage in self.stages]
+        self.tile_bytes = max(placement.total.fixed for placement in self.private)
+        self.constants = Constants()
+        self.scratch = Size()  # the most that any kernel written so far needs
+
+    @property
+    def arena(self) -> Arena:
+        shared, per_point = self.shared.total, round_up(self.scratch.per_point, 2)
+        # Kernels may read a vector past the end of a buffer.
+        private = self.tile_bytes + self.scratch.fixed + CACHE_LINE
+        return Arena(TILE_ROWS, shared.fixed, shared.per_point * TILE_ROWS, private, per_point * TILE_ROWS)

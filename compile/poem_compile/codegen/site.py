@@ -1,0 +1,108 @@
+"""Where in a stage a kernel is called, and how its operands are found from there."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from poem_compile.codegen.constants import Constants
+from poem_compile.codegen.memory import element_of, stride_of, width_of
+from poem_compile.codegen.stages import EdgeLoop, Stage, is_edges
+from poem_compile.kernels.builder import Builder, Pointer
+from poem_compile.kernels.columns import Columns
+from poem_compile.kernels.movement import EdgeLists
+from poem_compile.kernels.tables import Table
+from poem_compile.kernels.vectors import Expr
+from poem_compile.passes.rewriting import inputs_of, made_by
+from poem_compile.rows import CLOUD, POINTS, SLICES, constant_of, rows_of
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arguments of a stage, and the memory that follows from them."""
+
+    code: Builder
+    constants: Constants
+    points: Pointer
+    output: Pointer
+    count: Expr
+    category: Expr
+    shared: dict[Hashable, Pointer]
+    private: dict[Hashable, Pointer]
+    slices_of: Callable[[ir.Value], tuple[Expr, Expr]]  # for a partial pool: its slices in use, and the rows in all
+
+    def row_count(self, rows: int | str) -> Expr:
+        return self.count if rows == POINTS else rows
+
+
+@dataclass(frozen=True)
+class Site:
+    """A tile of a stage's rows, or a run of that tile's edges."""
+
+    call: Call
+    stage: Stage
+    slice: Expr
+    earlier: Expr  # the slice's rows before and after the tile
+    later: Expr
+    first: Expr  # the tile's first row
+    rows: Expr  # rows in the tile, or edges in the run
+    most_rows: int
+    loop: EdgeLoop | None = None
+    lists: dict[ir.Value, EdgeLists] = field(default_factory=dict)
+    first_centre: Expr = 0  # within the tile
+    centres: Expr = 0
+
+    @property
+    def code(self) -> Builder:
+        return self.call.code
+
+    @property
+    def edges(self) -> EdgeLists:
+        return next(iter(self.lists.values()))
+
+    def constant(self, node: ir.Node, name: Hashable, contents: Callable[[], NDArray]) -> Pointer:
+        return self.code.constants + self.call.constants.offset(node, name, contents)
+
+    def constant_row(self, node: ir.Node, name: Hashable, row: NDArray[np.float32], spare: float = 1) -> Table:
+        """Spare lanes hold a harmless number."""
+        start = self.constant(node, name, lambda: np.pad(row, (0, -len(row) % 16), constant_values=spare))
+        return Table(start, 0, "float32", len(row))
+
+    def operands(self, node: ir.Node) -> tuple[Table, ...]:
+        return tuple(self._operand(node, value) for value in inputs_of(node))
+
+    def _operand(self, node: ir.Node, value: ir.Value) -> Table:
+        if group := made_by(value, "Group"):
+            source, index = inputs_of(group)
+            if source.const_value is not None or rows_of(source) == CLOUD:
+                return self._operand(node, source)
+            return self.whole(source)._replace(
+                index=self.lists[index].neighbours if is_edges(value) else self.tile(index).start
+            )
+        if (row := constant_of(value)) is not None:
+            return self.constant_row(node, value, row)
+        table = self.tile(value)
+        if rows_of(value) == CLOUD:
+            return table._replace(stride=0)
+        return table._replace(index=self.edges.centres) if self.loop and not is_edges(value) else table
+
+    def whole(self, value: ir.Value) -> Table:
+        return _table(self.call.shared[value], value)
+
+    def tile(self, value: ir.Value) -> Table:
+        """The value's memory, from this site's first row."""
+        if value not in self.call.shared:
+            return _table(self.call.private[(self.loop, value) if is_edges(value) else value], value)
+        if rows_of(value) == SLICES:
+            return self.whole(value).from_row(self.slice)
+        return self.whole(value).from_row(0 if rows_of(value)[:1] == CLOUD else self.first)
+
+    def columns(self, value: ir.Value) -> Columns:
+        count = self.code.expression(self.call.row_count(rows_of(value)[0]))
+        return Columns(self.call.shared[value], element_of(value), width_of(value), count)
+
+
+def _table(start: Pointer, value: ir.Value) -> Table:
+    return Table(start, stride_of(value), element_of(value), width_of(value))

@@ -1,0 +1,145 @@
+"""Fused elementwise arithmetic, written as reals or compared with thresholds and packed."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tvm import tirx
+
+from poem_compile.kernels.builder import Builder, Pointer
+from poem_compile.kernels.tables import ELEMENT_BYTES, Table
+from poem_compile.kernels.vectors import (
+    Expr,
+    cast,
+    ceil_div,
+    dtype_of,
+    floor_div,
+    intrinsic,
+    lanes_of,
+    like,
+    multiply_add,
+    reinterpret,
+    rounded_product,
+    splat,
+    vector,
+)
+
+# An operator and the numbers of its arguments: first come the operands, then each step's result.
+Step = tuple[str, tuple[int, ...]]
+
+REAL_VECTORS = 4
+# More repeated vectors than this would only be spilled, so they are loaded where they are used.
+HOISTED_VECTORS = 16
+
+
+class Cuts(NamedTuple):
+    """A threshold on reals: the bit is (x > low) xor (x > high) xor flip."""
+
+    low: Table
+    high: Table | None
+    flips: Pointer | None
+
+
+def formula(
+    code: Builder, operands: tuple[Table, ...], steps: tuple[Step, ...], cuts: Cuts | None, output: Table, rows: Expr
+) -> None:
+    lanes = code.schedule.real_lanes
+    tables = [*operands, *([table for table in (cuts.low, cuts.high) if table] if cuts else [])]
+    for first, vectors in code.chunks(ceil_div(output.channels, lanes), 64 // lanes if cuts else REAL_VECTORS):
+        channels = [(first + number) * lanes for number in range(vectors)]
+        repeated = [number for number, table in enumerate(tables) if table.repeats][: HOISTED_VECTORS // vectors]
+        hoisted = {n: [_load(code, tables[n], tables[n].start, channel) for channel in channels] for n in repeated}
+        for row in code.range(rows):
+            starts = [table.row(code, row) for table in tables]
+            target = output.row(code, row)
+            masks = []
+            for position, channel in enumerate(channels):
+                loaded = [
+                    hoisted[n][position] if n in hoisted else _load(code, table, starts[n], channel)
+                    for n, table in enumerate(tables)
+                ]
+                values, bounds = loaded[: len(operands)], loaded[len(operands) :]
+                for op, arguments in steps:
+                    values.append(code.let(OPERATORS[op](code, *(values[number] for number in arguments))))
+                if not cuts:
+                    code.store(target + channel * 4, values[-1])
+                    continue
+                above = [values[-1] > bound for bound in bounds]
+                masks.append(code.let(tirx.NE(*above) if cuts.high else above[0]))
+            if cuts:
+                word, byte = code.schedule.pack(code, masks), floor_div(channels[0], 8)
+                code.store(target + byte, word ^ code.load(dtype_of(word), cuts.flips + byte) if cuts.flips else word)
+
+
+def _load(code: Builder, table: Table, row: Pointer, channel: Expr) -> Expr:
+    lanes = code.schedule.real_lanes
+    if table.channels == 1:
+        value = splat(code.load(table.element, row), lanes)
+    else:
+        value = code.load(vector(table.element, lanes), row + channel * ELEMENT_BYTES[table.element])
+    return value if table.element == "float32" else code.let(cast("float32", cast("int32", value)))
+
+
+def _truth(mask: Expr, model: Expr) -> Expr:
+    return tirx.Select(mask, like(model, 1), like(model, 0))
+
+
+def _polynomial(x: Expr, coefficients: list[float]) -> Expr:
+    value = like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        value = multiply_add(value, x, like(x, coefficient))
+    return value
+
+
+def _exp(code: Builder, x: Expr) -> Expr:
+    """e^x = 2^n e^r, where n is the nearest whole x / ln 2 and |r| < 0.35 suits a short Taylor series."""
+    x = code.let(code.schedule.minimum(like(x, 89), code.schedule.maximum(like(x, -104), x)))
+    # Adding 150.5 before truncating rounds to nearest without a rounding instruction, which ARMv7 lacks.
+    whole = cast("int32", multiply_add(x, like(x, 1 / math.log(2)), like(x, 150.5)))
+    n = code.let(whole - like(whole, 150))
+    leading = 0.693359375  # ln 2 to 9 bits, so that n times it is exact
+    r = multiply_add(cast("float32", n), like(x, -leading), x)
+    r = code.let(multiply_add(cast("float32", n), like(x, leading - math.log(2)), r))
+    value = _polynomial(r, [1 / math.factorial(power) for power in range(8)])
+    # 2^n comes in two factors, since n may lie outside the range of exponents.
+    half = code.let(n >> like(n, 1))
+    for exponent in (half, n - half):
+        value = value * reinterpret(dtype_of(x), (exponent + like(n, 127)) << like(n, 23))
+    return value
+
+
+def _log(code: Builder, x: Expr) -> Expr:
+    """ln x = n ln 2 + 2 atanh((m - 1) / (m + 1)) for x = 2^n m, with m between sqrt(1/2) and sqrt(2)."""
+    tiny = code.let(x < like(x, 2.0**-126))
+    bits = code.let(reinterpret(vector("int32", lanes_of(x)), tirx.Select(tiny, x * like(x, 2.0**24), x)))
+    root_half = 0x3F3504F3
+    n = code.let((bits - like(bits, root_half)) >> like(bits, 23))
+    m = code.let(reinterpret(dtype_of(x), bits - (n << like(n, 23))))
+    s = code.let((m - like(m, 1)) / (m + like(m, 1)))
+    series = s * _polynomial(code.let(s * s), [2 / odd for odd in range(1, 11, 2)])
+    exponent = cast("float32", n) - tirx.Select(tiny, like(x, 24), like(x, 0))
+    value = multiply_add(exponent, like(x, math.log(2)), series)
+    ordinary = tirx.And(x > like(x, 0), x < like(x, math.inf))
+    # The square root is NaN below 0, and keeps infinity and NaN.
+    special = tirx.Select(tirx.EQ(x, like(x, 0)), like(x, -math.inf), intrinsic(dtype_of(x), "sqrt", x))
+    return tirx.Select(ordinary, value, special)
+
+
+OPERATORS: dict[str, Callable[..., Expr]] = {
+    "Real": lambda code, counts: counts,  # loading has converted them
+    "Add": lambda code, a, b: a + b,
+    "Sub": lambda code, a, b: a - b,
+    "Mul": lambda code, a, b: rounded_product(a, b),
+    "Div": lambda code, a, b: tirx.Div(a, b),
+    "Max": lambda code, a, b: code.schedule.maximum(a, b),
+    "Min": lambda code, a, b: code.schedule.minimum(a, b),
+    "Abs": lambda code, x: intrinsic(dtype_of(x), "fabs", x),
+    "Sqrt": lambda code, x: intrinsic(dtype_of(x), "sqrt", x),
+    "Exp": _exp,
+    "Log": _log,
+    "PRelu": lambda code, x, slope: tirx.Select(x > like(x, 0), x, rounded_product(x, slope)),
+    "Greater": lambda code, a, b: _truth(a > b, a),
+    "GreaterOrEqual": lambda code, a, b: _truth(a >= b, a),
+    "Equal": lambda code, a, b: _truth(tirx.EQ(a, b), a),
+    "Where": lambda code, condition, a, b: tirx.Select(tirx.EQ(condition, like(condition, 0)), b, a),
+}

@@ -1,0 +1,110 @@
+"""Fold the scale, batch norms and activation ahead of a sign into thresholds on the value they start from.
+
+Nothing is solved by algebra, which would round differently. The steps are evaluated in float32, as the network does:
+on every possible count, or by bisection over the floats. Zero and negative gains then need no cases of their own.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from poem_compile.elementwise import Reals
+from poem_compile.passes.chains import Chain, directions
+from poem_compile.passes.rewriting import BITS, Tape, inputs_of, rewrite
+from poem_compile.rows import attribute, channels_of
+
+# Bisection stays where no step overflows; a bit keeps its value beyond.
+LARGEST = np.float32(2.0**80)
+
+Ranks = NDArray[np.int64]  # floats, numbered in order
+Truths = NDArray[np.bool_]
+
+
+def fold_thresholds(graph: ir.Graph) -> None:
+    rewrite(graph, _fold)
+
+
+def _fold(node: ir.Node, tape: Tape) -> ir.Value | None:
+    if node.op_type != "Bits":
+        return None
+    (value,) = inputs_of(node)
+
+    def is_set(x: Reals) -> Truths:
+        return x >= 0 if attribute(node, "zero_is_positive") else x > 0
+
+    bits = _threshold_counts(value, is_set, tape) or _threshold_reals(value, is_set, tape)
+    bits.meta.update(node.outputs[0].meta)
+    return bits
+
+
+def _threshold_counts(value: ir.Value, is_set: Callable[[Reals], Truths], tape: Tape) -> ir.Value | None:
+    """With at most two changes, the counts that clear a bit are one run on the circle of wrapped integers."""
+    chain = Chain.ending_at(value)
+    table, real = chain.tabulate(), chain.source.producer()
+    if table is None or real is None:
+        return None
+    bits = is_set(table)
+    changes = bits[1:] != bits[:-1]
+    if changes.sum(axis=0).max() > 2:
+        return None
+    (counts,) = inputs_of(real)
+    assert counts.dtype is not None
+    modulus, possible = 1 << counts.dtype.bitwidth, len(bits)
+    cleared = (~bits).sum(axis=0)
+    wraps = ~bits[0] & ~bits[-1] & bits.any(axis=0)
+    # A run that wraps starts after the last set bit. A bit that is always set clears one count that cannot occur.
+    start = np.where(wraps, possible - bits[::-1].argmax(axis=0), np.where(cleared > 0, bits.argmin(axis=0), possible))
+    length = np.where(wraps, cleared + modulus - possible, np.maximum(cleared, 1))
+    return tape.apply(
+        "CountThreshold",
+        counts,
+        dtype=BITS,
+        offsets=(modulus // 2 - start) % modulus,
+        limits=length - 1 - modulus // 2,
+        floors=np.where(changes.any(axis=0), changes.argmax(axis=0), possible - 1),
+    )
+
+
+def _threshold_reals(value: ir.Value, is_set: Callable[[Reals], Truths], tape: Tape) -> ir.Value:
+    """The chain is monotone on each side of its one turn, so its sign changes at most twice."""
+    chain = Chain.ending_at(value, turns=1)
+    lowest, highest = (_rank(np.full(channels_of(value), end)) for end in (-LARGEST, LARGEST))
+    ends = [lowest, highest]
+    for number, step in enumerate(chain.steps):
+        if np.isnan(np.asarray(directions(step))).any():
+            before = Chain(chain.source, chain.steps[:number])
+            turn = np.minimum(
+                _last_alike(lambda x, before=before: before.evaluate(x) > 0, lowest, highest), highest - 1
+            )  # type: ignore[misc]
+            ends = [lowest, turn, turn + 1, highest]
+
+    def bit(x: Reals) -> Truths:
+        return is_set(chain.evaluate(x))
+
+    cuts = [np.full(channels_of(value), np.inf, np.float32)]
+    for low, high in zip(ends, ends[1:], strict=False):
+        last = _last_alike(bit, low, high)
+        cuts.append(np.where(last < high, _unrank(last), np.inf))
+    low_cut, high_cut = np.sort(cuts, axis=0)[:2]
+    return tape.apply("Threshold", chain.source, dtype=BITS, low=low_cut, high=high_cut, flips=bit(_unrank(lowest)))
+
+
+def _last_alike(test: Callable[[Reals], Truths], low: Ranks, high: Ranks) -> Ranks:
+    """The last float up to `high` on which a monotone test gives what it gives on `low`."""
+    first = test(_unrank(low))
+    while (low < high).any():
+        middle = (low + high + 1) // 2
+        alike = test(_unrank(middle)) == first
+        low, high = np.where(alike, middle, low), np.where(alike, high, middle - 1)
+    return low
+
+
+def _rank(x: Reals) -> Ranks:
+    return np.abs(x).view(np.int32).astype(np.int64) * np.where(x < 0, -1, 1)
+
+
+def _unrank(ranks: Ranks) -> Reals:
+    size = np.abs(ranks).astype(np.int32).view(np.float32)
+    return np.where(ranks < 0, -size, size)

@@ -1,0 +1,104 @@
+"""Split a product into the shares of a neighbour, of a centre and of the cloud, and compute each at its own rows.
+
+A product is linear, so (x[index]) W = (x W)[index], and a sum or a concatenation of inputs gives a sum of products.
+That is exact for counts, and changes only the rounding for reals.
+"""
+
+from functools import reduce
+
+import numpy as np
+import onnx_ir as ir
+
+from poem_compile.passes.pool_early import is_real_max_pool
+from poem_compile.passes.rewriting import Tape, edge_group, inputs_of, made_by, rewrite, used_once
+from poem_compile.rows import CLOUD, Rows, attribute, channels_of, rows_of
+
+
+def split_products(graph: ir.Graph) -> None:
+    rewrite(graph, _split_bit_product, _split_real_product, _pool_before_adding)
+
+
+def _input_ranges(parts: list[ir.Value]) -> list[np.ndarray]:
+    ends = np.cumsum([channels_of(part) for part in parts])
+    return np.split(np.arange(ends[-1]), ends[:-1])
+
+
+def _split_bit_product(node: ir.Node, tape: Tape) -> ir.Value | None:
+    if node.op_type != "BitProduct" or attribute(node, "parts") < len(node.inputs):
+        return None
+    rows, positive = rows_of(node.outputs[0]), attribute(node, "positive")
+    shares: dict[tuple[Rows, ir.Value | None], list[tuple[ir.Value, np.ndarray]]] = {}
+    for part, inputs in zip(inputs_of(node), _input_ranges(inputs_of(node)), strict=True):
+        source, index = inputs_of(group) if (group := edge_group(part)) else (part, None)
+        shares.setdefault((rows_of(source), index), []).append((source, inputs))
+
+    def product(share: list[tuple[ir.Value, np.ndarray]], addends: list[ir.Value], at: Rows) -> ir.Value:
+        weights = positive[:, np.concatenate([inputs for _, inputs in share])]
+        return tape.like(node, [*(part for part, _ in share), *addends], at, positive=weights, parts=len(share))
+
+    own = shares.pop((rows, None), None)
+    if own is None:
+        # Some share must be counted on the edges, to have something to add the others to: take the narrowest.
+        gathered = [key for key in shares if key[1] is not None]
+        key = min(gathered, key=lambda key: sum(len(inputs) for _, inputs in shares[key]))
+        assert key[1] is not None
+        if len(shares) == 1:
+            return tape.group(product(shares[key], [], key[0]), key[1])
+        own = [(tape.group(source, key[1]), inputs) for source, inputs in shares.pop(key)]
+    if not shares:
+        return None
+    addends = []
+    for (at, index), share in shares.items():
+        counts = product(share, [], at)
+        addends.append(counts if index is None else tape.group(counts, index))
+    return product(own, addends, rows)
+
+
+def _separable(value: ir.Value, rows: Rows) -> bool:
+    """Whether a product of the value needs no product at `rows`."""
+    if rows_of(value) != rows or edge_group(value):
+        return True
+    node = made_by(value, "Add", "Sub")
+    return node is not None and all(
+        term.const_value is None and channels_of(term) == channels_of(value) and _separable(term, rows)
+        for term in inputs_of(node)
+    )
+
+
+def _split_real_product(node: ir.Node, tape: Tape) -> ir.Value | None:
+    if node.op_type != "Dense":
+        return None
+    (source,), weights = inputs_of(node), attribute(node, "weights")
+    rows = rows_of(source)
+
+    def product(value: ir.Value, share: np.ndarray = weights) -> ir.Value:
+        return tape.like(node, [value], rows_of(value), weights=share)
+
+    if group := edge_group(source):
+        return tape.group(product(inputs_of(group)[0]), inputs_of(group)[1])
+    if (terms := made_by(source, "Add", "Sub")) and _separable(source, rows):
+        return tape.apply(terms.op_type, *map(product, inputs_of(terms)))
+    concat = made_by(source, "Concat")
+    if concat is None or not any(_separable(part, rows) for part in inputs_of(concat)):
+        return None
+    parts = list(zip(inputs_of(concat), _input_ranges(inputs_of(concat)), strict=True))
+    shares = [product(part, weights[inputs]) for part, inputs in parts if _separable(part, rows)]
+    if own := [(part, inputs) for part, inputs in parts if not _separable(part, rows)]:
+        shares.append(product(tape.concat([part for part, _ in own]), weights[np.concatenate([i for _, i in own])]))
+    shares.sort(key=lambda share: (len(rows_of(share)), rows_of(share) != CLOUD))
+    return reduce(lambda a, b: tape.apply("Add", a, b), shares)
+
+
+def _pool_before_adding(node: ir.Node, tape: Tape) -> ir.Value | None:
+    """max(x + c) = max(x) + c for a c that the pooled rows share. Rounding keeps order, so this is exact."""
+    if not is_real_max_pool(node):
+        return None
+    (source,) = inputs_of(node)
+    terms = made_by(source, "Add", "Sub")
+    if terms is None or not used_once(source):
+        return None
+    varies = [rows_of(term) == rows_of(source) for term in inputs_of(terms)]
+    if all(varies) or (terms.op_type == "Sub" and varies[1]):
+        return None
+    pooled = [tape.pool(term, "max") if moves else term for term, moves in zip(inputs_of(terms), varies, strict=True)]
+    return tape.apply(terms.op_type, *pooled)
