@@ -9,7 +9,14 @@ from torch.nn import functional as F
 from poem_models.geometry import group, nearest
 from poem_models.layers import BinaryLinear, Unit, Units
 from poem_models.networks.base import Head, Network, Spec
-from poem_models.networks.neighbourhoods import MaxAndMean, Thinning, after_first_product, require_counts, thinned
+from poem_models.networks.neighbourhoods import (
+    MaxAndMean,
+    Thinning,
+    after_first_product,
+    require_counts,
+    require_switches,
+    thinned,
+)
 from poem_models.networks.pointnet import TNet
 from poem_runtime.errors import PoemError
 
@@ -125,8 +132,7 @@ def dgcnn(spec: Spec, neighbours: int | None = None, hamming: bool = False) -> N
     if neighbours is None:
         neighbours = 40 if spec.categories else 20
     require_counts(neighbours=neighbours)
-    if not isinstance(hamming, bool):
-        raise PoemError(f"the option hamming must be true or false, found {hamming!r}")
+    require_switches(hamming=hamming)
     if hamming and not spec.binary:
         raise PoemError("Hamming search compares packed features, which only the 1-bit dgcnn has")
     return (Classifier if spec.task == "classify" else Segmenter)(spec, neighbours, hamming)

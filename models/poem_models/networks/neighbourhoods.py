@@ -39,6 +39,12 @@ def require_counts(**options: object) -> None:
             raise PoemError(f"the option {name} must be a whole number of 1 or more, found {value!r}")
 
 
+def require_switches(**options: object) -> None:
+    for name, value in options.items():
+        if not isinstance(value, bool):
+            raise PoemError(f"the option {name} must be true or false, found {value!r}")
+
+
 def partial_product(linear: Linear, x: Tensor, channels: slice) -> Tensor:
     """In training, what these input channels add to the layer's output."""
     if isinstance(linear, BinaryLinear):

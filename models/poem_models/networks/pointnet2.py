@@ -6,9 +6,15 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from poem_models.geometry import ball_query, farthest_points, group, interpolate
-from poem_models.layers import Units, concatenate
+from poem_models.layers import BinaryLinear, Linear, Units, concatenate
 from poem_models.networks.base import Head, Network, Spec
-from poem_models.networks.neighbourhoods import Thinning, after_first_product, partial_product, thinned
+from poem_models.networks.neighbourhoods import (
+    Thinning,
+    after_first_product,
+    partial_product,
+    require_switches,
+    thinned,
+)
 
 
 class Ball(NamedTuple):
@@ -35,16 +41,43 @@ MULTI_SCALE_SCENE: list[Level] = [
 ]
 
 
+class RealCoordinates(nn.Module):
+    """Takes the place of a 1-bit layer on (coordinates, features), and binarizes only the features.
+
+    A sign leaves nothing of a position but its octant. The three real inputs cost little, and teach much faster.
+    """
+
+    def __init__(self, features: int, outputs: int, radius: float) -> None:
+        super().__init__()
+        self.coordinates = Linear(3, outputs)
+        self.features = BinaryLinear(features, outputs)
+        self.coordinates.weight.data *= 2 / radius  # so that both terms start with a similar spread
+
+    def forward(self, xyz: Tensor, features: Tensor) -> Tensor:
+        return self.features(features) + self.coordinates(xyz)
+
+
+class Plan(NamedTuple):
+    levels: Sequence[Level]
+    binary: bool
+    real_coordinates: bool
+
+    def units(self, features: int, widths: Sequence[int], radius: float = 1.0, *, first: bool = False) -> Units:
+        """Pooled units on (coordinates within the radius, features). The network's first layer is all real."""
+        units = Units(3 + features, *widths, binary=self.binary, real_first=first, pool=True)
+        if self.binary and self.real_coordinates and not first:
+            units[0].linear = RealCoordinates(features, widths[0], radius)
+        return units
+
+
 class SetAbstraction(nn.Module):
     """Picks centres, and pools units of (offset from the centre, features) over each ball around them."""
 
-    def __init__(self, level: Level, features: int, *, binary: bool, real_first: bool) -> None:
+    def __init__(self, plan: Plan, level: Level, features: int, *, first: bool) -> None:
         super().__init__()
         self.centres, self.balls = level
         self.outputs = sum(ball.widths[-1] for ball in self.balls)
-        self.scales = nn.ModuleList(
-            Units(3 + features, *ball.widths, binary=binary, real_first=real_first, pool=True) for ball in self.balls
-        )
+        self.scales = nn.ModuleList(plan.units(features, ball.widths, ball.radius, first=first) for ball in self.balls)
 
     def forward(self, xyz: Tensor, features: Tensor | None, fraction: float) -> tuple[Tensor, Tensor]:
         centres = group(xyz, farthest_points(xyz, thinned(self.centres, fraction)))
@@ -54,8 +87,10 @@ class SetAbstraction(nn.Module):
             offsets = group(xyz, index) - centres[:, :, None]
             if features is None:
                 pooled.append(units(offsets))
+            elif isinstance(linear := units[0].linear, RealCoordinates):
+                products = group(linear.features(features), index) + linear.coordinates(offsets)
+                pooled.append(after_first_product(units, products))
             elif self.training:
-                linear = units[0].linear
                 by_point = partial_product(linear, features, slice(3, None))
                 products = group(by_point, index) + partial_product(linear, offsets, slice(3))
                 pooled.append(after_first_product(units, products))
@@ -67,12 +102,12 @@ class SetAbstraction(nn.Module):
 class Encoder(nn.Module):
     """Set abstractions one after another. Gives the centres and their features at every level."""
 
-    def __init__(self, spec: Spec, levels: Sequence[Level]) -> None:
+    def __init__(self, spec: Spec, plan: Plan) -> None:
         super().__init__()
         self.levels, self.widths = nn.ModuleList(), list[int]()
-        for level in levels:
+        for level in plan.levels:
             features = self.widths[-1] if self.widths else spec.channels - 3
-            self.levels.append(layer := SetAbstraction(level, features, binary=spec.binary, real_first=not self.widths))
+            self.levels.append(layer := SetAbstraction(plan, level, features, first=not self.widths))
             self.widths.append(layer.outputs)
 
     def forward(self, points: Tensor, fraction: float) -> list[tuple[Tensor, Tensor]]:
@@ -84,10 +119,10 @@ class Encoder(nn.Module):
 
 
 class Classifier(Thinning):
-    def __init__(self, spec: Spec, levels: Sequence[Level]) -> None:
+    def __init__(self, spec: Spec, plan: Plan) -> None:
         super().__init__(spec)
-        self.encoder = Encoder(spec, levels)
-        self.cloud = Units(3 + self.encoder.widths[-1], 256, 512, 1024, binary=spec.binary, pool=True)
+        self.encoder = Encoder(spec, plan)
+        self.cloud = plan.units(self.encoder.widths[-1], (256, 512, 1024))
         self.head = Head(1024, 512, 256, classes=spec.classes, binary=spec.binary)
 
     def forward(self, points: Tensor, category: Tensor | None = None) -> Tensor:
@@ -97,11 +132,11 @@ class Classifier(Thinning):
 class PartSegmenter(Thinning):
     """Carries the global vector back down through the levels, and adds the category at the points."""
 
-    def __init__(self, spec: Spec, levels: Sequence[Level]) -> None:
+    def __init__(self, spec: Spec, plan: Plan) -> None:
         super().__init__(spec)
-        self.encoder = Encoder(spec, levels)
+        self.encoder = Encoder(spec, plan)
         fine, coarse = self.encoder.widths
-        self.cloud = Units(3 + coarse, 256, 512, 1024, binary=spec.binary, pool=True)
+        self.cloud = plan.units(coarse, (256, 512, 1024))
         self.to_coarse = Units(1024 + coarse, 256, 256, binary=spec.binary)
         self.to_fine = Units(256 + fine, 256, 128, binary=spec.binary)
         joined = 128 + spec.categories + spec.channels
@@ -118,9 +153,9 @@ class PartSegmenter(Thinning):
 class SceneSegmenter(Thinning):
     """Four levels up and four back down, with no global vector."""
 
-    def __init__(self, spec: Spec, levels: Sequence[Level]) -> None:
+    def __init__(self, spec: Spec, plan: Plan) -> None:
         super().__init__(spec)
-        self.encoder = Encoder(spec, levels)
+        self.encoder = Encoder(spec, plan)
         first, second, third, fourth = self.encoder.widths
         self.down = nn.ModuleList(
             Units(*widths, binary=spec.binary)
@@ -135,15 +170,16 @@ class SceneSegmenter(Thinning):
         return self.head(interpolate(self.first_rows(points)[..., :3], xyz, features))
 
 
-def _build(spec: Spec, object_levels: Sequence[Level], scene_levels: Sequence[Level]) -> Network:
-    if spec.task == "classify":
-        return Classifier(spec, object_levels)
-    return PartSegmenter(spec, object_levels) if spec.categories else SceneSegmenter(spec, scene_levels)
+def _build(spec: Spec, for_objects: Sequence[Level], for_scenes: Sequence[Level], real_coordinates: bool) -> Network:
+    require_switches(real_coordinates=real_coordinates)
+    if spec.task == "segment" and not spec.categories:
+        return SceneSegmenter(spec, Plan(for_scenes, spec.binary, real_coordinates))
+    return (PartSegmenter if spec.categories else Classifier)(spec, Plan(for_objects, spec.binary, real_coordinates))
 
 
-def pointnet2(spec: Spec) -> Network:
-    return _build(spec, SINGLE_SCALE, SCENE)
+def pointnet2(spec: Spec, real_coordinates: bool = True) -> Network:
+    return _build(spec, SINGLE_SCALE, SCENE, real_coordinates)
 
 
-def pointnet2_msg(spec: Spec) -> Network:
-    return _build(spec, MULTI_SCALE, MULTI_SCALE_SCENE)
+def pointnet2_msg(spec: Spec, real_coordinates: bool = True) -> Network:
+    return _build(spec, MULTI_SCALE, MULTI_SCALE_SCENE, real_coordinates)
