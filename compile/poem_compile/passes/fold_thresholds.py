@@ -5,6 +5,7 @@ on every possible count, or by bisection over the floats. Zero and negative gain
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 import onnx_ir as ir
@@ -84,7 +85,7 @@ def _threshold_reals(value: ir.Value, is_set: Callable[[Reals], Truths], tape: T
         return is_set(chain.evaluate(x))
 
     cuts = [np.full(channels_of(value), np.inf, np.float32)]
-    for low, high in zip(ends, ends[1:], strict=False):
+    for low, high in pairwise(ends):
         last = _last_alike(bit, low, high)
         cuts.append(np.where(last < high, _unrank(last), np.inf))
     low_cut, high_cut = np.sort(cuts, axis=0)[:2]

@@ -1,7 +1,7 @@
 """Move a max-pool ahead of the elementwise steps before it, and onto integers where its source is a count.
 
 max h(x) = h(max x) where h never falls, and h(min x) where it never rises. Negating a channel's weights turns one case
-into the other, exactly. Where h falls and then rises (a PReLU with a negative slope), max h(x) is the larger of the two.
+into the other, exactly. Where h falls and then rises (a PReLU with a negative slope), it is the larger of the two.
 """
 
 import numpy as np

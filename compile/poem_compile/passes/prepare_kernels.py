@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from poem_compile.passes.rewriting import Tape, inputs_of, made_by, rewrite
+from poem_compile.passes.rewriting import Tape, edge_group, inputs_of, made_by, rewrite
 from poem_compile.rows import CLOUD, SLICES, attribute, channels_of, rows_of
 
 SEARCHES = ("FarthestPoints", "BallQuery", "Nearest", "DistanceField")
@@ -19,7 +19,7 @@ def prepare_kernels(graph: ir.Graph) -> None:
             columns[cloud] = tape.apply("Columns", cloud, dtype=cloud.dtype)
         return tape.like(node, [columns[cloud], *([cloud] if node.op_type == "DistanceField" else queries)])
 
-    rewrite(graph, _real_sign, _pool_in_slices, _store_grouped_source)
+    rewrite(graph, _real_sign, _pool_in_slices, _copy_centres)
     rewrite(graph, search_columns)
 
 
@@ -43,8 +43,10 @@ def _pool_in_slices(node: ir.Node, tape: Tape) -> ir.Value | None:
     return tape.add("Merge", [slices], CLOUD, channels_of(source), source.dtype, how=how)
 
 
-def _store_grouped_source(node: ir.Node, tape: Tape) -> ir.Value | None:
-    """A Group is only a view through an index, and a kernel follows one index at most."""
-    if node.op_type != "Group" or not made_by(source := inputs_of(node)[0], "Group"):
+def _copy_centres(node: ir.Node, tape: Tape) -> ir.Value | None:
+    """A Group is only a view through an index. Edges read centres through another, and a kernel follows only one."""
+    if node.op_type != "Group" or edge_group(node.outputs[0]) or node.meta.get("copied"):
         return None
-    return tape.like(node, [tape.apply("Concat", source), inputs_of(node)[1]])
+    view = tape.like(node, inputs_of(node))
+    tape.nodes[-1].meta["copied"] = True
+    return tape.apply("Concat", view)
