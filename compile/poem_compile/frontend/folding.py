@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,9 @@ from numpy.typing import NDArray
 from onnx.reference import ReferenceEvaluator
 
 from poem_compile.frontend.calls import Call
-from poem_compile.frontend.tensors import Size, Tensor, Unsupported, simplified
+from poem_compile.frontend.tensors import Size, Tensor, Unsupported, numbered, simplified
 
 RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
-# These only move the entries of an array of sizes, so ONNX's own definitions serve for symbols too.
 MOVES = ("Concat", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze")
 SIZE_ARITHMETIC: dict[str, Callable[..., Size]] = {
     "Abs": abs,
@@ -43,7 +43,7 @@ def fold(call: Call) -> list[NDArray[Any]] | None:
     if all(array.dtype != object for array in known):
         return None if op == "ConstantOfShape" else _by_definition(call)
     if op in MOVES and (op == "Concat" or all(array.dtype != object for array in known[1:])):
-        return [sizes_array(array) for array in _by_definition(call)]
+        return _moved(call, known if op == "Concat" else known[:1])
     if op == "ReduceProd" and known[0].ndim == 1:
         return [sizes_array(known[0].prod(keepdims=bool(call.attribute("keepdims", 1))))]
     if op in SIZE_ARITHMETIC:
@@ -56,6 +56,15 @@ def sizes_array(sizes: Any) -> NDArray[Any]:
     """An int64 array if every size is a number, otherwise an array of objects."""
     array = np.asarray(np.frompyfunc(simplified, 1, 1)(np.asarray(sizes, object)), object)
     return array.astype(np.int64) if all(isinstance(size, int) for size in array.flat) else array
+
+
+def _moved(call: Call, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
+    """ONNX's definitions cannot hold symbols, so they move the entries' positions instead."""
+    entries = np.concatenate([array.astype(object).reshape(-1) for array in arrays])
+    starts = np.cumsum([0, *(array.size for array in arrays)])
+    positions = [numbered(array.shape) + start for array, start in zip(arrays, starts, strict=False)]
+    inputs = [*map(np.asarray, positions), *call.inputs[len(arrays) :]]
+    return [sizes_array(entries[moved]) for moved in _by_definition(replace(call, inputs=inputs))]
 
 
 def _by_definition(call: Call) -> list[NDArray[Any]]:

@@ -56,6 +56,9 @@ def layer_name(node: ir.Node) -> str:
             *_, module, step = ["", *map(str, ast.literal_eval(scopes))]
         except (ValueError, SyntaxError, TypeError):
             module, step = "", node.name or node.op_type
+        # A convolution merged with its batch norm is given the batch norm's scope, but its weights keep their name.
+        if node.op_type == "Conv" and (weights := node.inputs[1]) and (weights.name or "").endswith(".weight"):
+            module = str(weights.name).removesuffix(".weight")
     elif node.name and node.name.startswith("/"):
         *path, step = node.name[1:].split("/")
         # Each level of a Sequential repeats the name of the level above: "/mlp/mlp.0/Conv".
