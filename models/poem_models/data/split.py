@@ -15,6 +15,7 @@ class Split:
     labels: np.ndarray  # int64 (clouds,): the class, or for parts the category; zeros for scenes
     parts: np.ndarray | None  # int64 (clouds, points) for segmentation
     description: Description
+    name: str = ""  # the split that `load` chose; "all" for a data set that is not divided
 
     def __len__(self) -> int:
         return len(self.points)

@@ -1,0 +1,178 @@
+"""A cloud in memory, and the steps that every reader shares. Readers raise causes; `read_cloud` adds the file."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from poem_runtime.errors import PoemError
+
+MAX_POINTS = 200_000_000
+ROWS_IN_CACHE = 1 << 14
+
+FIELD_NAMES = {
+    "normals": (("nx", "ny", "nz"), ("normal_x", "normal_y", "normal_z"), ("normalx", "normaly", "normalz")),
+    "colors": (("red", "green", "blue"), ("r", "g", "b"), ("diffuse_red", "diffuse_green", "diffuse_blue")),
+    "intensity": (("intensity",), ("scalar_intensity",), ("reflectance",), ("reflectivity",), ("i",)),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Cloud:
+    """A file's finite points or vertices in their own coordinates and order, with what the file says about each."""
+
+    points: np.ndarray  # float64 (n, 3)
+    normals: np.ndarray | None = None  # float32 (n, 3)
+    colors: np.ndarray | None = None  # uint8 (n, 3)
+    intensity: np.ndarray | None = None  # (n,), in the file's own type and scale
+    extra: np.ndarray | None = None  # (n, k): the columns after x, y and z of a file that does not name them
+    faces: np.ndarray | None = None  # (m, 3): a mesh's triangles, as rows of `points`
+    non_finite: int = 0  # points left out for a NaN or an infinity
+    organised: bool = False  # stored as a sensor's grid, where (0, 0, 0) stands for a missing return
+    up: str | None = None  # the upright axis, where the format fixes one
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    def select(self, chosen: np.ndarray) -> "Cloud":
+        """The points that a mask or indices choose, without faces."""
+        names = ("points", "normals", "colors", "intensity", "extra")
+        arrays = {name: values[chosen] for name in names if (values := getattr(self, name)) is not None}
+        return replace(self, faces=None, **arrays)
+
+
+def check_count(count: int, what: str = "points") -> None:
+    if count < 0:
+        raise PoemError(f"the header claims {count} {what}")
+    if count > MAX_POINTS:
+        raise PoemError(f"{count:,} {what} are more than the limit of {MAX_POINTS:,} a file")
+
+
+def check_held(claimed: int, held: int, what: str = "points") -> None:
+    if held < claimed:
+        raise PoemError(f"truncated: the header claims {claimed:,} {what} but the file holds {max(held, 0):,}")
+
+
+def side_by_side(columns: Sequence[np.ndarray], dtype: type) -> np.ndarray:
+    """Strided columns as one array. Working in blocks reads each record from memory once, not once a column."""
+    result: np.ndarray = np.empty((len(columns[0]), len(columns)), dtype)
+    for first in range(0, len(result), ROWS_IN_CACHE):
+        block = slice(first, first + ROWS_IN_CACHE)
+        for position, column in enumerate(columns):
+            result[block, position] = column[block]
+    return result
+
+
+def to_colors(columns: Sequence[np.ndarray]) -> np.ndarray:
+    """Red, green and blue as bytes, from fractions, bytes or 16-bit values."""
+    if columns[0].dtype == np.uint8:
+        return side_by_side(columns, np.uint8)
+    largest = max(np.fmax.reduce(column, initial=0) for column in columns)
+    scale = 255 if largest <= 1 and columns[0].dtype.kind == "f" else 1 if largest <= 255 else 255 / 65535
+    result = np.empty((len(columns[0]), 3), np.uint8)
+    for first in range(0, len(result), ROWS_IN_CACHE):
+        block = slice(first, first + ROWS_IN_CACHE)
+        scaled = side_by_side([column[block] for column in columns], np.float32) * scale + 0.5
+        result[block] = np.fmin(np.fmax(scaled, 0), 255)
+    return result
+
+
+def from_fields(fields: Mapping[str, np.ndarray]) -> Cloud:
+    """A cloud from columns with lower-case names."""
+    if missing := [axis for axis in "xyz" if axis not in fields]:
+        raise PoemError(f"there is no field {missing[0]}, only {', '.join(fields) or 'none'}")
+
+    def find(channel: str) -> list[np.ndarray] | None:
+        return next(([fields[n] for n in names] for names in FIELD_NAMES[channel] if set(names) <= set(fields)), None)
+
+    normals, colors, intensity = find("normals"), find("colors"), find("intensity")
+    return Cloud(
+        side_by_side([fields[axis] for axis in "xyz"], np.float64),
+        side_by_side(normals, np.float32) if normals else None,
+        to_colors(colors) if colors else None,
+        np.array(intensity[0], intensity[0].dtype.newbyteorder("=")) if intensity else None,
+    )
+
+
+def named_fields(records: np.ndarray) -> dict[str, np.ndarray]:
+    return {name.lower(): records[name] for name in records.dtype.names or ()}
+
+
+def from_table(table: np.ndarray) -> Cloud:
+    """A cloud from unnamed columns: x, y and z, then whatever `guess_channels` makes of the rest."""
+    fields = dict(zip("xyz", table.T, strict=False))
+    if table.shape[1] == 3:
+        return Cloud(np.array(table, np.float64, order="C"))
+    for channel, first in guess_channels(table).items():
+        fields.update(zip(FIELD_NAMES[channel][0], table.T[first:], strict=False))
+    return replace(from_fields(fields), extra=side_by_side(list(table.T[3:]), np.float32))
+
+
+def guess_channels(table: np.ndarray) -> dict[str, int]:
+    """The first column of each channel in the usual orders: xyz, then perhaps intensity, then colours and normals."""
+    sample = table[:: max(1, len(table) // 1000)].astype(np.float64)
+    sample = sample[np.isfinite(sample).all(1)]
+    width = table.shape[1]
+
+    def triple(first: int) -> str | None:
+        values = sample[:, first : first + 3]
+        if values.shape[1] < 3 or not len(values):
+            return None
+        lengths = np.linalg.norm(values, axis=1)
+        if lengths.any() and np.mean(abs(lengths[lengths > 0] - 1) < 0.02) > 0.9:
+            return "normals"
+        whole = (values == values.round()).all() and values.max() <= 65535
+        return "colors" if values.min() >= 0 and (whole or values.max() <= 1) else None
+
+    found = {"intensity": 3} if width == 4 or (width in (7, 10) and triple(3) != "normals" and triple(4)) else {}
+    for first in range(3 + len(found), min(width, 9), 3):
+        if channel := triple(first):
+            found.setdefault(channel, first)
+    return found
+
+
+def triangulate(corners: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Fans of triangles for polygons whose corners follow one another in one array."""
+    if (sizes == 3).all():
+        return corners.reshape(-1, 3)
+    sizes = sizes.astype(np.int64)
+    fans = np.maximum(sizes - 2, 0)
+    hubs = np.repeat(np.cumsum(sizes) - sizes, fans)
+    spokes = hubs + 1 + np.arange(len(hubs)) - np.repeat(np.cumsum(fans) - fans, fans)
+    return corners[np.stack([hubs, spokes, spokes + 1], 1)]
+
+
+def finite_rows(values: np.ndarray) -> np.ndarray | None:
+    """A mask of the rows that hold no NaN or infinity, or None if that is all of them."""
+    mask = None
+    for first in range(0, len(values), ROWS_IN_CACHE):
+        finite = np.isfinite(values[first : first + ROWS_IN_CACHE])
+        if not finite.all():
+            mask = np.ones(len(values), bool) if mask is None else mask
+            mask[first : first + ROWS_IN_CACHE] = np.logical_and.reduce(list(finite.T))
+    return mask
+
+
+def keep_finite(cloud: Cloud) -> Cloud:
+    """Check a freshly read cloud, and leave out its non-finite points and the faces that touch them."""
+    if not len(cloud):
+        raise PoemError("there are no points")
+    check_count(len(cloud))
+    faces = cloud.faces if cloud.faces is not None and len(cloud.faces) else None
+    if faces is not None and not 0 <= faces.min() <= faces.max() < len(cloud):
+        raise PoemError(f"a face uses a vertex that is not among the {len(cloud):,} in the file")
+    finite = finite_rows(cloud.points)
+    if finite is None:
+        return replace(cloud, faces=faces)
+    if not finite.any():
+        raise PoemError(f"none of the {len(cloud):,} points is finite")
+    if faces is not None:
+        faces = (np.cumsum(finite) - 1)[faces[finite[faces].all(1)]]
+    # Closing the gaps in place spares a second copy of the largest array.
+    kept = 0
+    for first in range(0, len(cloud), ROWS_IN_CACHE):
+        block = cloud.points[first : first + ROWS_IN_CACHE].compress(finite[first : first + ROWS_IN_CACHE], 0)
+        cloud.points[kept : kept + len(block)] = block
+        kept += len(block)
+    others = replace(cloud, points=finite).select(finite)
+    return replace(others, points=cloud.points[:kept], faces=faces, non_finite=len(cloud) - kept)
