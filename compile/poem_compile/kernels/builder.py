@@ -18,6 +18,14 @@ if TYPE_CHECKING:
 
 BYTE_POINTER = PointerType(PrimType("uint8"))
 CACHE_LINE = 64
+# The schedule has already unrolled and vectorised, and a kernel works on a whole tile for each call. More unrolling,
+# vectorising or inlining only makes the artifact larger and slower to build.
+LLVM_OPTIONS = [
+    "-unroll-runtime:bool=0",
+    "-unroll-allow-partial:bool=0",
+    "-vectorize-loops:bool=0",
+    "-inline-instr-cost:int=1000",
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -236,10 +244,10 @@ class Library:
 
     def compile(self, **target: Any) -> Any:
         """Generate machine code. The functions are already lowered, and keep their plain C signatures."""
-        # The schedule has chosen how far each loop unrolls; more only makes the artifact larger and slower to build.
-        options = ["-unroll-runtime:bool=0", "-unroll-allow-partial:bool=0"]
         generate = tvm.get_global_func("target.build.llvm")
-        return generate(tvm.IRModule(self.functions), tvm.target.Target({"kind": "llvm", "cl-opt": options, **target}))
+        return generate(
+            tvm.IRModule(self.functions), tvm.target.Target({"kind": "llvm", "cl-opt": LLVM_OPTIONS, **target})
+        )
 
 
 def _sequence(statements: list[Any]) -> Any:

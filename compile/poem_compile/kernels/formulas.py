@@ -65,7 +65,7 @@ def formula(
                     code.store(target + channel * 4, values[-1])
                     continue
                 above = [values[-1] > bound for bound in bounds]
-                masks.append(code.let(tirx.NE(*above) if cuts.high else above[0]))
+                masks.append(code.let(tirx.BitwiseXor(*above) if cuts.high else above[0]))
             if cuts:
                 word, byte = code.schedule.pack(code, masks), floor_div(channels[0], 8)
                 code.store(target + byte, word ^ code.load(dtype_of(word), cuts.flips + byte) if cuts.flips else word)

@@ -1,5 +1,6 @@
 """Kernels that only move data."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tvm import tirx
@@ -18,20 +19,23 @@ class EdgeLists(NamedTuple):
     starts: Pointer  # each centre's first edge, and then the number of edges
 
 
+def exact_vectors(code: Builder, count: int) -> Iterator[tuple[Expr, int]]:
+    """(start, lanes) of vectors that cover `count` 32-bit entries and no more: a short last one steps back."""
+    lanes = min(code.schedule.real_lanes, 1 << (count.bit_length() - 1))
+    for start, length in code.chunks(count, lanes):
+        yield start + length - lanes, lanes
+
+
 def concatenate(code: Builder, parts: tuple[Table, ...], output: Table, rows: Expr, padded: bool) -> None:
     """Copy real channels, reading and writing nothing else but the spare lanes of a `padded` output."""
-    lanes = code.schedule.real_lanes
     for row in code.range(rows):
         target = output.row(code, row)
         if padded:
             _clear_spare_lanes(code, target, output.channels)
         for part in parts:
             start = part.row(code, row)
-            size = min(lanes, 1 << (part.channels.bit_length() - 1))
-            for channel, length in code.chunks(part.channels, size):
-                # A short last piece steps back, and copies some channels twice.
-                offset = (channel + length - size) * 4
-                code.store(target + offset, code.load(vector("float32", size), start + offset))
+            for channel, lanes in exact_vectors(code, part.channels):
+                code.store(target + channel * 4, code.load(vector("float32", lanes), start + channel * 4))
             target += part.channels * 4
 
 

@@ -8,6 +8,7 @@ from tvm import tirx
 
 from poem_compile.kernels.builder import Builder, Pointer
 from poem_compile.kernels.columns import SCAN_POINTS, Columns, load_point, true_lanes
+from poem_compile.kernels.movement import exact_vectors
 from poem_compile.kernels.tables import Panels, Table
 from poem_compile.kernels.vectors import (
     Expr,
@@ -16,11 +17,13 @@ from poem_compile.kernels.vectors import (
     filled,
     fold,
     intrinsic,
+    lane_numbers,
     like,
     lowest_set_bit,
     multiply_add,
     smaller,
     splat,
+    vector,
 )
 
 INFINITY = float("inf")
@@ -77,10 +80,10 @@ def ball_query(code: Builder, cloud: Columns, centres: Table, radius_squared: fl
 def write_padded(code: Builder, indices: Pointer, found: Expr, target: Pointer, wanted: int) -> None:
     """Write `wanted` indices: those that were found, then copies of the first."""
     first = code.load("int32", indices)
-    for position in code.range(wanted):
-        code.store_index(
-            target, position, tirx.Select(found > position, code.load("int32", indices + position * 4), first)
-        )
+    for position, lanes in exact_vectors(code, wanted):
+        is_found = lane_numbers(position, lanes) < splat(cast("int32", found), lanes)
+        listed = code.load(vector("int32", lanes), indices + position * 4)
+        code.store(target + position * 4, tirx.Select(is_found, listed, splat(first, lanes)))
 
 
 def distance_field(

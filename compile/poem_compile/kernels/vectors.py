@@ -51,7 +51,8 @@ def reinterpret(dtype: str, value: Expr) -> Expr:
 
 
 def lane_numbers(first: Expr, lanes: int) -> Expr:
-    return tirx.Ramp(cast("int32", first), tirx.const(1, "int32"), lanes)
+    start = cast("int32", first)
+    return start if lanes == 1 else tirx.Ramp(start, tirx.const(1, "int32"), lanes)
 
 
 def pick(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
@@ -72,9 +73,14 @@ def multiply_add(a: Expr, b: Expr, addend: Expr) -> Expr:
     return intrinsic(dtype_of(a), "fmuladd", a, b, addend)
 
 
+def fence(value: Expr) -> Expr:
+    """The same real, but LLVM may not merge the step that made it with the steps that use it."""
+    return intrinsic(dtype_of(value), "arithmetic.fence", value)
+
+
 def rounded_product(a: Expr, b: Expr) -> Expr:
     """A product that is rounded before it is used, as NumPy's and PyTorch's are."""
-    return intrinsic(dtype_of(a), "arithmetic.fence", a * b)
+    return fence(a * b)
 
 
 def lowest_set_bit(word: Expr) -> Expr:

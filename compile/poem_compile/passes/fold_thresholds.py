@@ -18,6 +18,8 @@ from poem_compile.rows import attribute, channels_of
 
 # Bisection stays where no step overflows; a bit keeps its value beyond.
 LARGEST = np.float32(2.0**80)
+# ARMv7's NEON reads a denormal as 0, which would turn a cut just below 0 into one at 0. So none is ever a cut.
+DENORMALS = 2**23 - 1
 
 Ranks = NDArray[np.int64]  # floats, numbered in order
 Truths = NDArray[np.bool_]
@@ -103,9 +105,10 @@ def _last_alike(test: Callable[[Reals], Truths], low: Ranks, high: Ranks) -> Ran
 
 
 def _rank(x: Reals) -> Ranks:
-    return np.abs(x).view(np.int32).astype(np.int64) * np.where(x < 0, -1, 1)
+    """For normal floats."""
+    return (np.abs(x).view(np.int32).astype(np.int64) - DENORMALS) * np.where(x < 0, -1, 1)
 
 
 def _unrank(ranks: Ranks) -> Reals:
-    size = np.abs(ranks).astype(np.int32).view(np.float32)
+    size = np.where(ranks == 0, 0, np.abs(ranks) + DENORMALS).astype(np.int32).view(np.float32)
     return np.where(ranks < 0, -size, size)

@@ -7,7 +7,7 @@ from tvm import tirx
 
 from poem_compile.kernels.builder import Builder
 from poem_compile.kernels.mismatches import Counter
-from poem_compile.kernels.vectors import Expr, filled, join, lanes_of, reinterpret, vector
+from poem_compile.kernels.vectors import Expr, element_of, fence, filled, join, lanes_of, reinterpret, vector
 
 
 @dataclass(frozen=True)
@@ -33,15 +33,20 @@ class Schedule:
         return vector("uint8", self.vector_bytes)
 
     def maximum(self, a: Expr, b: Expr) -> Expr:
-        return tirx.Max(a, b)
+        return _fenced(tirx.Max(a, b))
 
     def minimum(self, a: Expr, b: Expr) -> Expr:
-        return tirx.Min(a, b)
+        return _fenced(tirx.Min(a, b))
 
     def pack(self, code: Builder, masks: Sequence[Expr]) -> Expr:
         """An unsigned integer with a bit for each of up to 64 lanes, the first lane lowest."""
         mask = join(padded_masks(masks, 8))
         return code.let(reinterpret(f"uint{lanes_of(mask)}", mask))
+
+
+def _fenced(extreme: Expr) -> Expr:
+    """LLVM would turn a running minimum in memory into a masked store, which takes dozens of cycles on AMD."""
+    return fence(extreme) if element_of(extreme) == "float32" else extreme
 
 
 def padded_masks(masks: Sequence[Expr], at_least: int) -> list[Expr]:

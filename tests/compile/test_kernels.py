@@ -1,0 +1,103 @@
+"""Every kernel under every schedule, against the NumPy interpreter of the graph before any pass."""
+
+import os
+import platform
+import shutil
+from functools import cache
+
+import numpy as np
+import pytest
+
+import poem_compile
+from poem_compile import backend, rows, targets
+from poem_compile.program import Machine
+from poem_compile.reference import evaluate
+from poem_runtime.runner import load_anywhere
+from row_graphs import Sketch, grid_cloud
+
+# No emulator runs AVX-512. LLVM splits that schedule's vectors for AVX2, which tests all but its instruction selection.
+WIDE_SCHEDULE_ON_AVX2 = Machine("avx512", targets.X86_64.triple, "x86-64-v3")
+MACHINES = {
+    "avx2": ("x86-64-avx2", targets.AVX2),
+    "avx512": ("x86-64-avx2", WIDE_SCHEDULE_ON_AVX2),
+    "sse42": ("x86-64-avx2", targets.SSE42),
+    **{
+        targets.find(name).machines[0].schedule: (name, *targets.find(name).machines)
+        for name in ("pi4", "pi5", "armv7")
+    },
+}
+if platform.machine() == "x86_64" and targets.find("host").name == "x86-64-avx512":
+    MACHINES["avx512-native"] = ("x86-64-avx512", targets.AVX512)
+
+
+def products():
+    """Products around the sizes of a byte, a word and a byte lane's range, with every kind of pool after them."""
+    net = Sketch(1)
+    first = net.activation(net.real(net.points, 65))
+    narrow = net.unit(net.unit(first, 63), 7, zero=0)
+    wide = net.unit(net.unit(first, 259, zero=1), 131)
+    two_sided = net.pool(net.unit(first, 33))
+    pooled_first = net.activation(net.norm(net.pool(net.binary(net.norm(net.concat(wide, narrow)), 201)), 9, 25))
+    flipped = net.pool(net.unit(net.concat(wide, wide), 70, slopes=[0.25]))
+    cloud = net.unit(net.concat(two_sided, pooled_first, flipped), 100)
+    return net.imported(net.concat(net.binary(net.norm(net.concat(narrow, cloud, net.points)), 19), flipped, narrow))
+
+
+def geometry():
+    net = Sketch(2)
+    xyz = net.points
+    features = net.real(xyz, 21)
+    centres = net.group(xyz, net.search("FarthestPoints", [xyz], (29,)))
+    ball = net.search("BallQuery", [xyz, centres], (29, 11), radius=0.5)
+    offsets = net.apply("Sub", net.group(xyz, ball), centres)
+    local = net.pool(net.unit(net.unit(net.concat(offsets, net.group(features, ball)), 40), 70))
+    closest = net.search("Nearest", [centres, xyz], (rows.POINTS, 3))
+    results = [net.pool(net.group(local, closest))]
+    for searched in (features, net.sign(features)):
+        near = net.search("Nearest", [searched, searched], (rows.POINTS, 8))
+        edges = net.concat(net.apply("Sub", net.group(features, near), features), features)
+        results += [net.pool(net.binary(net.norm(edges), 9), "mean"), net.pool(net.norm(net.real(edges, 5)))]
+    return net.imported(net.concat(*results))
+
+
+def reals():
+    net = Sketch(3)
+    features = net.real(net.points, 37)
+    matrix = net.pool(net.real(features, 37 * 5))
+    turned = net.add("Transform", [features, matrix], (rows.POINTS,), 5)
+    grown = net.apply("Exp", net.apply("Mul", features, 20))
+    shares = net.apply("Div", grown, net.add("Across", [grown], (rows.POINTS,), 1, how="sum"))
+    logs = net.apply("Log", net.apply("Add", net.apply("Abs", features), 1e-3))
+    chosen = net.apply(
+        "Where", net.apply("GreaterOrEqual", features, 0.5), net.apply("Sqrt", grown), net.sign(features, 0)
+    )
+    offsets = net.random.uniform(-0.2, 0.2, (19, 3)).astype(np.float32)
+    field = net.add("DistanceField", [net.points], (rows.POINTS,), 19, offsets=offsets)
+    largest = net.add("Across", [features], (rows.POINTS,), 1, how="max")
+    mean = net.pool(net.apply("Add", field, 1), "mean")
+    parts = [turned, shares, logs, net.take(chosen, [5, 1, 1, 30]), net.take(logs, range(3, 20)), field, largest, mean]
+    return net.imported(net.concat(*parts))
+
+
+@cache
+def expected(network, points):
+    return evaluate(network().graph, grid_cloud(points, points))
+
+
+@pytest.mark.parametrize("network", [products, geometry, reals])
+@pytest.mark.parametrize("schedule", MACHINES)
+def test_kernels_agree_with_numpy(schedule, network):
+    target, machine = MACHINES[schedule]
+    if not target.startswith("x86") and not os.environ.get("CI") and not shutil.which("qemu-aarch64"):
+        pytest.skip("needs qemu-user")
+    program = backend.build(network().graph, [machine], "poem_test")
+    artifact = poem_compile.package(program, network(), target)
+    one, three = (load_anywhere(artifact, threads) for threads in (1, 3))
+    for points in (1, 95, 97, 700):
+        found = one(grid_cloud(points, points))
+        if network is reals:
+            # Exp and Log are series, and sums run in another order: a few roundings each.
+            np.testing.assert_allclose(found, expected(network, points), rtol=2e-6, atol=2e-7)
+        else:
+            np.testing.assert_array_equal(found, expected(network, points))
+    assert three(grid_cloud(points, points)).tobytes() == found.tobytes()
