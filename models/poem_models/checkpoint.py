@@ -2,7 +2,7 @@
 
 The metadata key "poem" holds JSON: `format`, the network's `spec`, its `description` and a `training` record. Tensors
 are named as in the state dict. A packed file has NAME.bits (rows of signs, lowest bit first, 1 for +1) and
-NAME.magnitude in place of each 1-bit layer's weights. An unfinished run adds its optimiser's tensors under "optimizer/".
+NAME.magnitude in place of each 1-bit layer's weights. An unfinished run adds Adam's state under "optimizer/".
 """
 
 import json

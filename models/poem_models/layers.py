@@ -76,7 +76,8 @@ class BatchNorm(Folding):
         self.register_buffer("running_var", torch.ones(channels))
 
     def derive(self) -> dict[str, Tensor]:
-        gain = self.weight / torch.sqrt(self.running_var + self.eps)
+        # PyTorch's float32 square root is not correctly rounded, so its last bit could differ between machines.
+        gain = self.weight / (self.running_var + self.eps).double().sqrt().to(self.weight.dtype)
         return {"gain": gain, "shift": self.bias - self.running_mean * gain}
 
     def forward(self, x: Tensor, channels: slice = slice(None)) -> Tensor:

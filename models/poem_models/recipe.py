@@ -8,8 +8,8 @@ from poem_runtime.description import FRAMES, require_choice
 from poem_runtime.errors import PoemError
 from poem_runtime.rotations import ROTATIONS
 
-RECONSTRUCTION = 0.003
-EM = 0.03
+RECONSTRUCTION = 0.001
+EM = 0.01
 
 _WARM_UP = 0.1
 _FEW_POINTS_SHARE = 0.8  # of the steps before all points are used; the rest take the geometric mean of the counts
@@ -27,7 +27,7 @@ class Recipe:
     all_points_from: float = _setting(0.93, "the share of the steps after which clouds have all their points", 0, 1)
     batch: int = _setting(64, "clouds in a step, over all processes", 2)
     epoch_clouds: int = _setting(0, "clouds drawn for each epoch; 0 is all of them")
-    learning_rate: float = _setting(3e-3, "Adam's peak rate")
+    learning_rate: float = _setting(0.008, "Adam's peak rate")
     seed: int = _setting(0, "seeds the weights, the order and the augmentation", 0, 2**32 - 1)
     rotate: str = _setting("none", "turn each cloud at random about the up axis, or to any pose", choices=ROTATIONS)
     frame: str = _setting("none", "the canonical frame that clouds are turned to", choices=FRAMES)
@@ -40,6 +40,7 @@ class Recipe:
     transforms_from: float = _setting(0.0, "the share of the steps for which T-Nets rest at the identity", 0, 0.99)
     distillation: float = _setting(0.5, "the teacher's share of the loss, if there is a teacher", 0, 1)
     calibration: int = _setting(2048, "clouds for the final estimate of the batch-norm statistics")
+    prepare: bool = _setting(True, "compute a network's fixed features once; this rules out augmentation", 0, 1)
     validation: bool = _setting(True, "hold out the validation split and score it", 0, 1)
 
     def __post_init__(self) -> None:

@@ -8,7 +8,9 @@ from poem_models import pretrained
 from poem_models.registry import NETWORKS
 from poem_runtime.errors import PoemError
 
-_CAVEAT = "Scores are those of the compiled artifact. The test files are subsets, so they do not compare exactly with published ones."
+_CAVEAT = (
+    "Scores are the compiled artifact's, on subsets of the test splits: not exactly comparable with published ones."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

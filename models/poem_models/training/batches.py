@@ -50,7 +50,7 @@ class Batches:
         self.features: Tensor | None = None
         self.thin = getattr(network, "thin", None)
         self.shift = 0 if getattr(network, "centred", False) else recipe.shift
-        if recipe.rotate == "none" and (prepare := getattr(network, "prepare", None)):
+        if recipe.prepare and recipe.rotate == "none" and (prepare := getattr(network, "prepare", None)):
             self.points = self._posed(split.points, np.random.default_rng(recipe.seed))
             for first in range(0, len(split), _PREPARED_AT_ONCE):
                 with torch.no_grad():

@@ -43,8 +43,8 @@ def train(
 ) -> Network:
     """Train a built-in network, and return it on the CPU in eval mode.
 
-    `settings` are the fields of `Recipe`, `options` go to `create` and `reading` to `data.load`. The checkpoint `out` is
-    replaced after each epoch. The result is the last epoch's: no score has a say in it.
+    `settings` are the fields of `Recipe`, `options` go to `create` and `reading` to `data.load`. The checkpoint `out`
+    is replaced after each epoch. The result is the last epoch's: no score has a say in it.
     """
     started = time.process_time()
     recipe = Recipe(**settings)
@@ -124,7 +124,10 @@ def _earlier_run(path: Path, resume: bool) -> checkpoint.Checkpoint | None:
         raise PoemError(f"cannot write {path}: {folder} is not a writable folder")
     if not path.exists() or not path.stat().st_size:
         return None
-    found = checkpoint.read(path)
+    try:
+        found = checkpoint.read(path)
+    except PoemError as error:
+        raise PoemError(f"{error}; training will not replace it") from error
     if found.optimizer and not resume:
         raise PoemError(f"{path} holds an unfinished run; continue it with --resume, or delete it")
     return found if resume else None

@@ -1,0 +1,106 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+from poem_models.layers import BinaryLinear, Unit, concatenate, sign
+
+
+def plain_sign(x):
+    clipped = torch.where(x.abs() <= 1, x, x.detach())
+    return torch.where(x > 0, 1.0, -1.0) + (clipped - clipped.detach())
+
+
+def plain_norm(norm, x):
+    rows = x.flatten(0, -2)
+    return (x - rows.mean(0)) / (rows.var(0, correction=0) + 1e-5).sqrt() * norm.weight + norm.bias
+
+
+def plain_unit(unit, parts):
+    """The unit as the paper writes it, on the whole concatenation."""
+    x, linear = concatenate(parts), unit.linear
+    binary = isinstance(linear, BinaryLinear)
+    y = plain_sign(plain_norm(linear.norm, x)) @ plain_sign(linear.weight).T if binary else x @ linear.weight.T
+    if linear.pool:
+        y = y.max(-2).values
+    y = plain_norm(unit.norm, y * linear.scale if binary else y)
+    return torch.where(y > 0, y, y * unit.activation.slope)
+
+
+def scrambled(unit):
+    with torch.no_grad():
+        for tensor in unit.parameters():
+            tensor.uniform_(-1, 1)
+        if isinstance(unit.linear, BinaryLinear):
+            unit.linear.scale.uniform_(0.1, 1)
+    return unit
+
+
+def test_sign_is_two_valued_and_its_window_is_closed():
+    x = torch.tensor([-1.5, -1, -0.0, 0, 1e-30, 1, 1.0001], requires_grad=True)
+    signs = sign(x)
+    signs.sum().backward()
+    assert signs.tolist() == [-1, -1, -1, -1, 1, 1, 1]
+    assert x.grad.tolist() == [0, 1, 1, 1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("binary", [True, False])
+@pytest.mark.parametrize("pool", [True, False])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        pytest.param([(6, 300, 65)], id="points"),
+        pytest.param([(3, 7, 5, 65), (3, 7, 1, 9)], id="edges and their centres"),
+        pytest.param([(8, 1, 9), (8, 20, 3), (8, 20, 62)], id="a global vector and two layers"),
+    ],
+)
+def test_training_matches_the_plain_formula_and_its_gradients(binary, pool, shapes):
+    torch.manual_seed(0)
+    unit = scrambled(Unit(sum(shape[-1] for shape in shapes), 33, binary=binary, pool=pool))
+    parts = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    found, expected = unit(*parts), plain_unit(unit, parts)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    leaves, direction = [*parts, *unit.parameters()], torch.randn_like(found)
+    gradients = (torch.autograd.grad(y, leaves, direction) for y in (found, expected))
+    for ours, theirs in zip(*gradients, strict=True):
+        # Batch norm's gradient is a difference of large sums, so its rounding error is absolute.
+        torch.testing.assert_close(ours, theirs, atol=5e-3, rtol=1e-3)
+
+
+def test_parts_keep_the_running_statistics_of_their_own_channels():
+    torch.manual_seed(0)
+    apart = BinaryLinear(7, 4)
+    joined = copy.deepcopy(apart)
+    parts = [torch.randn(50, 1, 3) + 5, torch.randn(50, 6, 4) * 3]
+    apart(*parts), joined(concatenate(parts))
+    torch.testing.assert_close(apart.norm.running_mean, joined.norm.running_mean)
+    torch.testing.assert_close(apart.norm.running_var, joined.norm.running_var, atol=0, rtol=0.01)
+
+
+@pytest.mark.parametrize("inputs", [3, 131, 259])
+def test_eval_mode_rounds_each_step_as_numpy_does(inputs):
+    torch.manual_seed(inputs)
+    unit = scrambled(Unit(inputs, 40, binary=True, pool=True))
+    x = torch.randn(4, 9, inputs)
+    unit(x)
+    state = {name: tensor.numpy() for name, tensor in unit.eval().state_dict().items()}
+
+    def norm(values, prefix):
+        gain = state[f"{prefix}.weight"] / np.sqrt(state[f"{prefix}.running_var"] + np.float32(1e-5))
+        return values * gain + (state[f"{prefix}.bias"] - state[f"{prefix}.running_mean"] * gain)
+
+    agreements = ((norm(x.numpy(), "linear.norm") > 0)[..., None, :] == (state["linear.weight"] > 0)).sum(-1)
+    y = norm((2 * agreements - inputs).max(1).astype(np.float32) * state["linear.scale"], "norm")
+    np.testing.assert_array_equal(unit(x).detach(), np.where(y > 0, y, y * state["activation.slope"]))
+
+
+def test_other_precisions_take_the_plain_path():
+    torch.manual_seed(0)
+    unit, x = Unit(9, 5, binary=True, pool=True), torch.randn(4, 6, 9)
+    single = unit(x)
+    double = unit.double()(x.double())
+    F.mse_loss(double, torch.ones_like(double)).backward()
+    torch.testing.assert_close(double.float(), single, atol=1e-4, rtol=1e-4)
+    assert unit.linear.weight.grad.abs().sum() > 0
