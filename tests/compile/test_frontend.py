@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from foreign_networks import BiPointNet, FloatPointNet, clouds, exported, in_onnx_runtime, parsed, prepared
 
+from foreign_networks import BiPointNet, FloatPointNet, clouds, exported, in_onnx_runtime, parsed, prepared
 from poem_compile import rows
 from poem_compile.frontend import import_onnx
 from poem_compile.reference import evaluate

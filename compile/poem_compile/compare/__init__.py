@@ -1,0 +1,107 @@
+"""Compare an artifact with its source model, layer by layer.
+
+In a 1-bit network one flipped bit changes everything after it, so two free runs say little about where a fault is.
+Here ONNX Runtime is steered: each layer is fed the signs and neighbours that the artifact computed. A difference then
+belongs to the layer that shows it, and its distance from the threshold tells rounding from a fault.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from poem_compile import rows
+from poem_compile.compare.findings import OUTPUT_ROUNDING, ROUNDING, Comparison, Finding
+from poem_compile.compare.sites import Neighbours, Signs, Site, scale_of
+from poem_compile.compare.steered import SteeredModel
+from poem_compile.frontend import Imported, import_onnx
+from poem_compile.layers import name_layers
+from poem_runtime.errors import PoemError
+from poem_runtime.model import Model
+from poem_runtime.records import Tap
+
+__all__ = ["Comparison", "compare"]
+
+ANOTHER_MODEL = "the artifact was compiled from another model"
+
+
+def compare(
+    model: Model,
+    source: str | os.PathLike[str] | onnx.ModelProto,
+    clouds: NDArray[Any],
+    categories: Sequence[int] | NDArray[Any] | None = None,
+) -> Comparison:
+    """Compare on (clouds, points, channels), whatever the graph's own layout."""
+    imported = import_onnx(source)
+    name_layers(imported.graph)
+    sites = _sites(model, imported)
+    steered = SteeredModel(imported, [site.tensor for site in sites], [v for site in sites for v in site.watched])
+    output = Finding("output", str(imported.model.graph.outputs[0].name), "outputs", OUTPUT_ROUNDING)
+    for number, cloud in enumerate(np.asarray(clouds, np.float32)):
+        category = None if categories is None else int(categories[number])
+        found, trace = model.trace(cloud, category)
+        for site in sites:
+            site.start(trace, steered.shape_of(site.value, len(cloud)))
+        # Bits that were computed before a grouping can be placed only once its index is known, which in turn may
+        # depend on earlier bits. Each run settles at least one more layer.
+        for _ in range(len(sites) + 1):
+            expected = steered.run(cloud, category or 0, {site.tensor: site.given() for site in sites})
+            if not sum(site.follow_indices(steered) for site in sites):
+                break
+        for site in sites:
+            site.judge(steered)
+        found = imported.output_layout.from_rows(found[None], False).reshape(-1)
+        with np.errstate(invalid="ignore"):
+            different = (found != expected) & ~(np.isnan(found) & np.isnan(expected))
+            output.record(found.size, np.abs(found - expected)[different], scale_of(expected))
+    return Comparison(len(clouds), (*(site.finding for site in sites), output))
+
+
+def _sites(model: Model, imported: Imported) -> list[Site]:
+    manifest = model.manifest
+    widths = tuple(rows.channels_of(value) for value in (imported.graph.inputs[0], imported.graph.outputs[0]))
+    if widths != (manifest.input_channels, manifest.output_channels):
+        raise PoemError(f"{ANOTHER_MODEL}: this one maps {widths[0]} channels to {widths[1]}")
+    taps: dict[str, dict[int, Tap]] = defaultdict(dict)
+    for number, kernel in enumerate(manifest.kernels):
+        if kernel.tap:
+            taps[kernel.tap.tensor][number] = kernel.tap
+    tensors = {str(value.name): value for value in imported.tensors if value.graph is imported.model.graph}
+    nodes = {node.outputs[0].meta.get("source"): node for node in imported.graph}
+    for name, tap in ((name, tap) for name, group in taps.items() for tap in group.values()):
+        if name not in nodes or (tap.index and tap.index not in nodes):
+            raise PoemError(f"{ANOTHER_MODEL}: this one has no signs or neighbours named {name!r}")
+        if nodes[name].op_type == "Sign" and tap.first_channel + tap.channels > rows.channels_of(
+            nodes[name].outputs[0]
+        ):
+            raise PoemError(f"{ANOTHER_MODEL}: this one has fewer channels in {name!r}")
+
+    counts_exactly = _counts_exactly(imported, {layer.name for layer in manifest.layers if layer.packed})
+    sites: list[Site] = []
+    for name, node in nodes.items():
+        if name not in taps or name not in tensors:
+            continue
+        layer = str(node.name)
+        allowed = None if counts_exactly and all(tap.exact for tap in taps[name].values()) else ROUNDING
+        if node.op_type != "Sign":
+            sites.append(Neighbours(tensors[name], node, taps[name], Finding(layer, name, "neighbours", allowed)))
+            sites[-1].watched.append(node.outputs[0])
+            continue
+        signs = Signs(tensors[name], node, taps[name], Finding(layer, name, "bits", allowed))
+        signs.indices = {tap.index: nodes[tap.index].outputs[0] for tap in taps[name].values() if tap.index}
+        signs.watched += signs.indices.values()
+        if (scaling := imported.tensors[signs.tensor].value.producer()) is not node:
+            signs.factor = scaling.inputs[1].const_value.numpy()  # type: ignore[union-attr]
+        sites.append(signs)
+    return sites
+
+
+def _counts_exactly(imported: Imported, packed: set[str]) -> bool:
+    """Whether ONNX Runtime's 1-bit products are whole numbers. Sums of scaled weights round, where counts do not."""
+    products = [node for node in imported.graph if node.op_type == "Dense" and node.name in packed]
+    unscaled = all(before.op_type == "Sign" for node in products for before in node.predecessors())
+    return unscaled and all((np.abs(rows.attribute(node, "weights")) == 1).all() for node in products)

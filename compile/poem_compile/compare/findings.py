@@ -1,0 +1,102 @@
+"""What a comparison found, as data and as text."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Of a layer's typical magnitude. A float32 sum of a few thousand terms is good to about 1e-6 of it, and a batch norm
+# can magnify that. One count in a 1-bit layer is at least 1e-2.
+ROUNDING = 1e-4
+OUTPUT_ROUNDING = 1e-3
+
+Verdict = Literal["same", "rounding", "fault"]
+
+
+@dataclass
+class Finding:
+    """The differences at one tensor, over all the clouds."""
+
+    layer: str
+    tensor: str
+    unit: Literal["bits", "neighbours", "outputs"]
+    allowed: float | None  # the largest relative distance that rounding explains; None where nothing is rounded
+    compared: int = 0
+    different: int = 0
+    distance: float = 0.0  # the largest, from a flipped bit's threshold or from the expected value
+    relative_distance: float = 0.0
+
+    def record(self, compared: int, distances: NDArray[Any], scale: NDArray[Any] | float) -> None:
+        distances = np.nan_to_num(distances, nan=np.inf, posinf=np.inf)
+        self.compared += compared
+        self.different += distances.size
+        self.distance = max(self.distance, float(distances.max(initial=0)))
+        self.relative_distance = max(self.relative_distance, float((distances / scale).max(initial=0)))
+
+    @property
+    def verdict(self) -> Verdict:
+        if not self.different:
+            return "same"
+        return "rounding" if self.allowed is not None and self.relative_distance <= self.allowed else "fault"
+
+    def sentence(self) -> str:
+        what = {
+            "bits": "bits flipped, at most {} from their thresholds",
+            "neighbours": "neighbours differ, by at most {} in squared distance",
+            "outputs": "outputs differ, by at most {}",
+        }[self.unit].format(f"{self.distance:.2g}")
+        share = f"{self.relative_distance:.1g} of the layer's scale"
+        return f"{self.layer}: {self.different:,} of {self.compared:,} {what} ({share})"
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {**asdict(self), "verdict": self.verdict}
+        return {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in fields.items()}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    clouds: int
+    findings: tuple[Finding, ...]  # in the network's order, ending with its output
+
+    @property
+    def fault(self) -> bool:
+        return any(finding.verdict == "fault" for finding in self.findings)
+
+    @property
+    def first_difference(self) -> Finding | None:
+        """The first layer whose signs or neighbours differ, or else a faulty output."""
+        *layers, output = self.findings
+        faulty_output = output if output.verdict == "fault" else None
+        return next((finding for finding in layers if finding.different), faulty_output)
+
+    @property
+    def first_fault(self) -> Finding | None:
+        return next((finding for finding in self.findings if finding.verdict == "fault"), None)
+
+    def summary(self) -> str:
+        *layers, output = self.findings
+        bits = sum(finding.compared for finding in layers if finding.unit == "bits")
+        lines = [f"compared {bits:,} bits and the output with ONNX Runtime on {self.clouds} clouds"]
+        lines += [f"  {finding.verdict:8}  {finding.sentence()}" for finding in layers if finding.different]
+        lines += [f"  {output.verdict:8}  {output.sentence()}"] if output.different else []
+        if fault := self.first_fault:
+            lines.append(f"FAULT, first in {fault.layer}: rounding cannot explain the difference")
+        elif first := self.first_difference:
+            lines.append(
+                f"no fault: {first.layer} is the first layer to differ, and rounding explains every difference"
+            )
+        else:
+            lines.append("no fault: every bit is the same")
+        return "\n".join(lines)
+
+    def to_json(self) -> dict[str, Any]:
+        first, fault = self.first_difference, self.first_fault
+        return {
+            "fault": self.fault,
+            "clouds": self.clouds,
+            "first_difference": first and first.layer,
+            "first_fault": fault and fault.layer,
+            "layers": [finding.to_json() for finding in self.findings],
+        }

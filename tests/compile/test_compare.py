@@ -1,0 +1,125 @@
+"""The layer-by-layer comparison must name a fault's layer, and must not blame the compiler for rounding."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+
+import poem_compile
+import poem_runtime
+from foreign_networks import clouds, parsed
+from poem_cli.main import main
+from poem_compile.compare import compare
+from poem_compile.frontend import import_onnx
+from poem_compile.twin import float_twin, open_session
+from poem_runtime.errors import PoemError
+
+CLOUDS = clouds((3, 60, 3))
+RANDOM = np.random.default_rng(0)
+PARAMETERS = {
+    "zero": np.float32(0),
+    "one": np.float32(1),
+    "minus": np.float32(-1),
+    "points_axis": [1],
+    "w1": RANDOM.normal(size=(3, 40)),
+    "b1": RANDOM.normal(size=40) / 4,
+    "w2": RANDOM.choice([-1.0, 1.0], (40, 33)),
+    "b2": np.full(33, 0.5),
+    "w3": RANDOM.choice([-1.0, 1.0], (33, 70)),
+    "b3": np.full(70, -9.5),
+    "w4": RANDOM.choice([-1.0, 1.0], (70, 5)),
+}
+BODY = """
+    first = MatMul(x, w1)     a1 = Add(first, b1)   c1 = Greater(a1, zero)  s1 = Where(c1, one, minus)
+    second = MatMul(s1, w2)   a2 = Add(second, b2)  c2 = Greater(a2, zero)  s2 = Where(c2, one, minus)
+    third = MatMul(s2, w3)    pooled = ReduceMax<keepdims = 0>(third, points_axis)
+    a3 = Add(pooled, b3)      c3 = Greater(a3, zero)  s3 = Where(c3, one, minus)
+    y = MatMul(s3, w4)
+"""
+
+
+def network(**changes):
+    return parsed(BODY, "float[B, N, 3] x", **PARAMETERS | changes)
+
+
+def moved(name, channel, value):
+    changed = PARAMETERS[name].copy()
+    changed[channel] = value
+    return network(**{name: changed})
+
+
+@pytest.fixture(scope="module")
+def program():
+    return poem_compile.generate(import_onnx(network()))
+
+
+@pytest.fixture(scope="module")
+def model(program):
+    return poem_runtime.load(poem_compile.package(program, import_onnx(network())))
+
+
+def test_a_sound_artifact_has_every_bit_the_same(model):
+    comparison = compare(model, network(), CLOUDS)
+    assert [(finding.layer, finding.compared, finding.different) for finding in comparison.findings] == [
+        ("first", 3 * 60 * 40, 0),
+        ("second", 3 * 60 * 33, 0),
+        ("third", 3 * 70, 0),
+        ("output", 3 * 5, 0),
+    ]
+    assert not comparison.fault
+
+
+@pytest.mark.filterwarnings("ignore:the compiled code fails its self-test")
+def test_a_threshold_corrupted_by_one_count_is_a_fault_in_that_layer_alone(program, tmp_path, capsys):
+    # Compiling with one bias moved by a count shows where that channel's threshold is stored.
+    corrupted = poem_compile.generate(import_onnx(moved("b2", 7, 2.5))).constants
+    assert 1 <= sum(a != b for a, b in zip(corrupted, program.constants, strict=True)) <= 2
+    poem_compile.package(replace(program, constants=corrupted), import_onnx(network())).save(tmp_path / "net.poem")
+    onnx.save(network(), tmp_path / "net.onnx")
+    np.save(tmp_path / "clouds.npy", CLOUDS)
+
+    files = [str(tmp_path / name) for name in ("net.poem", "net.onnx", "clouds.npy")]
+    assert main(["verify", files[0], "--against", files[1], "--data", files[2], "--json"]) == 1
+    comparison = json.loads(capsys.readouterr().out)["comparison"]
+    assert comparison["first_fault"] == comparison["first_difference"] == "second"
+    assert [layer["verdict"] for layer in comparison["layers"]] == ["same", "fault", "same", "same"]
+    signs = np.where(CLOUDS @ PARAMETERS["w1"] + PARAMETERS["b1"] > 0, 1, -1)
+    assert comparison["layers"][1]["different"] == (signs @ PARAMETERS["w2"][:, 7] == -2).sum() > 0
+    assert comparison["layers"][1]["distance"] == 1.5
+
+
+def test_a_rounding_flip_is_reported_and_leaves_later_layers_clean(model):
+    # Put a point 2e-6 above a threshold, and move the threshold past it in the source alone.
+    weights, bias = PARAMETERS["w1"][:, 0], PARAMETERS["b1"][0]
+    points = CLOUDS[:1].copy()
+    points[0, 0] = weights * (2e-6 - bias) / (weights @ weights)
+    comparison = compare(model, moved("b1", 0, bias - 4e-6), points)
+    assert [finding.verdict for finding in comparison.findings] == ["rounding", "same", "same", "same"]
+    assert not comparison.fault
+    assert "first: 1 of 2,400 bits flipped" in comparison.summary()
+
+
+@pytest.mark.parametrize(("name", "value", "layer"), [("b1", 3.0, "first"), ("w4", 0.5, "output")])
+def test_a_difference_in_a_real_layer_is_a_fault(model, name, value, layer):
+    comparison = compare(model, moved(name, 0, value), CLOUDS)
+    assert [finding.layer for finding in comparison.findings if finding.different] == [layer]
+    assert f"FAULT, first in {layer}" in comparison.summary()
+
+
+def test_another_model_is_refused(model):
+    with pytest.raises(PoemError, match="compiled from another model"):
+        compare(model, parsed(BODY.replace("s2", "other"), "float[B, N, 3] x", **PARAMETERS), CLOUDS)
+
+
+def test_the_float_twin_has_the_artifacts_products(model):
+    twin, feeds = float_twin(model.manifest.layers, 50)
+    assert [array.shape for array in feeds.values()] == [(1, 3, 50)]
+    assert [tuple(weights.dims[:2]) for weights in twin.graph.initializer[::2]] == [
+        (40, 3),
+        (33, 40),
+        (70, 33),
+        (5, 70),
+    ]
+    assert [array.shape for array in open_session(twin).run(None, feeds)] == [(1, 5, 1)]
