@@ -18,7 +18,9 @@ from poem_runtime.errors import PoemError
 LINES_AT_ONCE = 1 << 14
 MAX_LINE = 1 << 16
 SEPARATORS = (";", "\t", "|", ",", None)  # None is any run of white space
-COMMENTS = ("#", "//", "%")
+COMMENT = re.compile(r"\s*(//|%|#(?![A-Z/0]+[!?]|N/A))")  # #DIV/0! and #N/A are a spreadsheet's values
+SUMMARY_ROW = re.compile(r"\W*(total|sum|mean|average)\b", re.IGNORECASE)
+NUMBER_LIKE = re.compile(r"[-+(]?\d[\d\s.,']*[-)]?")
 MISSING = ("", "na", "n/a", "#n/a", "null", "none")
 COORDINATE_NAMES = (("x", "y", "z"), *(("easting", "northing", up) for up in ("elevation", "height", "altitude", "z")))
 COUNTER_NAMES = ("", "id", "index", "no", "nr", "point", "point_id", "t", "time", "timestamp")
@@ -66,8 +68,7 @@ def read_text(path: Path) -> Cloud:
         is_pts = path.suffix.lower() == ".pts"
         width = max(len(names), len(dialect.split(opening[start])))
         parser = _Parser(dialect, list(columns.values()), width, claims if is_pts else None)
-        # Rows before the first full one may be points whose coordinates are missing.
-        while start and parser.is_missing_point(opening[start - 1]):
+        while start and parser.is_faulty_point(opening[start - 1]):
             start -= 1
         table = parser.parse(chain(opening[start:], lines), start + 1)
     if is_pts:
@@ -90,7 +91,7 @@ def _bounded_lines(file: TextIO) -> Iterator[str]:
 def _find_first_point(lines: list[str]) -> tuple[int, _Dialect]:
     """The first line with three numbers that is not a title, and how it is written."""
     for start, line in enumerate(lines):
-        if line.lstrip().startswith(COMMENTS):
+        if COMMENT.match(line):
             continue
         for separator in SEPARATORS:
             dialect = _Dialect(separator, decimal_comma=True)
@@ -163,7 +164,11 @@ def _choose_columns(names: list[str], lines: list[str], dialect: _Dialect) -> di
             return {axis: names.index(name) for axis, name in zip("xyz", axes, strict=True)} | others
     if len(present := set(names) & set("xyz")) == 2:
         raise PoemError(f"the header has no column {(set('xyz') - present).pop()}")
-    numeric = sorted({column for line in lines for column in dialect.numeric_columns(line) if column < width})
+    # A column of grouped digits is read too, so that it is refused and not silently passed over.
+    numeric = sorted(
+        {column for line in lines for column in dialect.numeric_columns(line) if column < width}
+        | {column for column, cell in enumerate(dialect.split(lines[0])) if NUMBER_LIKE.fullmatch(cell)}
+    )
     while names and len(numeric) > 3 and names[numeric[0]] in COUNTER_NAMES:
         numeric.pop(0)
     return {str(column): column for column in numeric}
@@ -190,18 +195,21 @@ class _Parser:
             number += len(block)
         return table
 
-    def is_missing_point(self, line: str) -> bool:
+    def is_faulty_point(self, line: str) -> bool:
+        """Whether a line is a point with a missing or unreadable value, and not a title."""
         cells = self.dialect.split(line)
-        numbers = len(self.dialect.numeric_columns(line))
-        is_blank = [cell.lower() in MISSING for cell in cells]
-        return len(cells) == self.width and numbers > 1 and numbers + sum(is_blank) == len(cells)
+        others = [cell for cell in cells if self.dialect.number(cell) is None]
+        words = [cell for cell in others if cell.lower() not in MISSING]
+        if COMMENT.match(line) or len(cells) != self.width or len(cells) - len(others) < 2 or len(words) > 1:
+            return False
+        return not (self.dialect.separator is None and words and words[0].rstrip(":").isalpha())
 
     def _parse_regular(self, block: list[str]) -> np.ndarray | None:
         """NumPy's fast parser, or None if some line needs a closer look."""
         separator = self.dialect.separator
         if self.dialect.decimal_comma and separator != ",":
             block = [line.replace(",", ".") for line in block]
-        if any(len(line.split(separator)) > self.width for line in block):
+        if any(map(SUMMARY_ROW.match, block[-4:])) or any(len(line.split(separator)) > self.width for line in block):
             return None
         try:
             with warnings.catch_warnings():
@@ -212,8 +220,7 @@ class _Parser:
 
     def _parse_line(self, line: str, number: int) -> list[float] | None:
         cells = self.dialect.split(line)
-        is_comment = line.lstrip().startswith(COMMENTS) and cells[0].lower() not in MISSING
-        if is_comment or not any(cells):
+        if COMMENT.match(line) or SUMMARY_ROW.match(line) or not any(cells):
             return None
         if self.claims is not None and line.strip().isdecimal():
             self.claims.append(int(line))
