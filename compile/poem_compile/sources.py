@@ -11,7 +11,7 @@ from poem_compile.self_test import Case
 from poem_compile.toolchain import SHIM
 from poem_runtime import frames
 from poem_runtime.cpu import HWCAP_BITS
-from poem_runtime.description import CHANNEL_WIDTHS, UP_AXES, Description
+from poem_runtime.description import CHANNEL_WIDTHS, UP_AXES, Description, Preprocessing
 from poem_runtime.manifest import Manifest, Variant
 from poem_runtime.rotations import upright
 
@@ -70,6 +70,7 @@ def _facts(manifest: Manifest) -> str:
         ("OUTPUT_CHANNELS", manifest.output_channels, "logits in a row of the output"),
         ("OUTPUT_ROWS", manifest.output_rows or 0, "0 if there is a row for each point"),
         ("POINTS", manifest.usual_points, "the count that prediction resamples to"),
+        ("RESAMPLES", int(bool(manifest.description or manifest.input_layout.points)), "0 if it uses every point"),
         ("MAX_POINTS", manifest.max_points, "the most that the network takes in one run"),
         ("TAKES_CATEGORY", int(manifest.takes_category), "1 if the network reads the object's category"),
         ("CATEGORIES", manifest.categories, "how many categories there are; 0 if none or unknown"),
@@ -107,7 +108,7 @@ def _program_tables(manifest: Manifest, program: Program, case: Case) -> str:
 
 
 def _prediction_tables(manifest: Manifest) -> str:
-    description = manifest.description or Description()
+    description = manifest.description or Description(preprocessing=Preprocessing(normalisation="none"))
     steps = description.preprocessing
     starts = dict(
         zip(steps.channels, accumulate(map(CHANNEL_WIDTHS.__getitem__, steps.channels), initial=3), strict=False)

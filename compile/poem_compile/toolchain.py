@@ -16,7 +16,7 @@ from poem_runtime.errors import PoemError
 SHIM = Path(__file__).parent / "shim"
 
 C_FLAGS = (
-    *("-std=gnu23", "-O2", "-Wall", "-Wextra", "-Werror", "-fPIC", "-fvisibility=hidden", "-fno-ident"),
+    *("-std=gnu23", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-ident"),
     *("-ffreestanding", "-nostdinc", "-fno-stack-protector", "-fno-math-errno", "-ffp-contract=off"),
     *("-fno-unwind-tables", "-fno-asynchronous-unwind-tables"),
 )

@@ -7,9 +7,10 @@
 
 /* What prediction keeps about the points that it has sampled. */
 typedef struct {
-    int32_t rows[POEM_MODEL_POINTS], labels[POEM_MODEL_POINTS];
-    double xyz[POEM_MODEL_POINTS][3];
-    keyed order[POEM_MODEL_POINTS];
+    int32_t count;
+    int32_t *rows, *labels;
+    double (*xyz)[3];
+    keyed *order;
 } sample;
 
 struct poem_model_context {
@@ -18,7 +19,7 @@ struct poem_model_context {
     int32_t max_points;
     uint8_t *arena;
     float *staged_points, *staged_output; /* for the self-test and for prediction */
-    sample *sampled;
+    sample sampled;
     poem_model_observer *observer;
     void *user;
     size_t mapped; /* bytes to unmap; 0 if the caller owns the workspace */

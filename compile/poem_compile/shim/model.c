@@ -13,23 +13,25 @@ struct variant {
 
 #include "program.h"
 
-enum { STAGED_POINTS = MAX(POEM_MODEL_POINTS, SELF_TEST_POINTS) };
-
 /* Offsets from the first multiple of 64 in the workspace, where the context itself lies. */
 typedef struct {
-    uint64_t workers, sampled, staged_points, staged_output, arena, end;
+    uint64_t workers, rows, labels, xyz, order, staged_points, staged_output, arena, end;
 } layout;
 
 static uint64_t aligned(uint64_t bytes) { return (bytes + 63) & ~(uint64_t)63; }
 
 static layout lay_out(int32_t max_points, int32_t threads) {
-    uint64_t tiles = (MAX(max_points, STAGED_POINTS) - 1) / ARENA_TILE + 1;
-    uint64_t rows = POEM_MODEL_OUTPUT_ROWS ? POEM_MODEL_OUTPUT_ROWS : STAGED_POINTS;
+    int32_t largest = MAX(max_points, MAX(POEM_MODEL_POINTS, SELF_TEST_POINTS));
+    uint64_t staged = POEM_MODEL_RESAMPLES ? MAX(POEM_MODEL_POINTS, SELF_TEST_POINTS) : largest;
+    uint64_t tiles = (largest - 1) / ARENA_TILE + 1, rows = POEM_MODEL_OUTPUT_ROWS ? POEM_MODEL_OUTPUT_ROWS : staged;
     layout at;
     at.workers = aligned(sizeof(poem_model_context));
-    at.sampled = at.workers + (threads - 1) * sizeof(worker);
-    at.staged_points = at.sampled + aligned(sizeof(sample));
-    at.staged_output = at.staged_points + aligned((uint64_t)STAGED_POINTS * POEM_MODEL_INPUT_CHANNELS * sizeof(float));
+    at.rows = at.workers + (threads - 1) * sizeof(worker);
+    at.labels = at.rows + aligned(staged * sizeof(int32_t));
+    at.xyz = at.labels + aligned(staged * sizeof(int32_t));
+    at.order = at.xyz + aligned(staged * sizeof(double[3]));
+    at.staged_points = at.order + aligned(staged * sizeof(keyed));
+    at.staged_output = at.staged_points + aligned(staged * POEM_MODEL_INPUT_CHANNELS * sizeof(float));
     at.arena = at.staged_output + aligned(rows * POEM_MODEL_OUTPUT_CHANNELS * sizeof(float));
     at.end = at.arena + ARENA_SHARED + ARENA_SHARED_PER_TILE * tiles +
              threads * (ARENA_PRIVATE + ARENA_PRIVATE_PER_TILE * tiles);
@@ -77,7 +79,7 @@ int poem_model_open(poem_model_context **context, int32_t max_points, int32_t th
         .arena = base + at.arena,
         .staged_points = (float *)(base + at.staged_points),
         .staged_output = (float *)(base + at.staged_output),
-        .sampled = (sample *)(base + at.sampled),
+        .sampled = {0, (void *)(base + at.rows), (void *)(base + at.labels), (void *)(base + at.xyz), (void *)(base + at.order)},
         .mapped = mapped,
     };
     wake_pool(&(*context)->workers);

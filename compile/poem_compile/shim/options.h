@@ -22,32 +22,37 @@ typedef struct {
     bool json, profile, trace;
 } options;
 
-static const char *value_of(const char ***argument) {
-    if (!(*argument)[1]) FAIL("%s needs a value", **argument);
-    return *++*argument;
+/* If the argument is the option `name`, take its value, from after an equals sign or from the next argument. */
+static bool text_option(const char ***argument, const char *name, const char **value) {
+    const char *rest = **argument;
+    for (const char *letter = name; *letter; letter++)
+        if (*rest++ != *letter) return false;
+    if (*rest && *rest != '=') return false;
+    if (!(*value = *rest ? rest + 1 : *++*argument)) FAIL("%s needs a value", name);
+    return true;
 }
 
-static int32_t count_of(const char ***argument, int32_t limit) {
-    const char *name = **argument, *text = value_of(argument);
-    int32_t count = read_number(&text);
-    if (*text || count < 1 || count > limit) FAIL("%s must be from 1 to %d, not %s", name, limit, **argument);
-    return count;
+static bool count_option(const char ***argument, const char *name, int32_t limit, int32_t *count) {
+    const char *value, *end;
+    if (!text_option(argument, name, &value)) return false;
+    end = value, *count = read_number(&end);
+    if (*end || *count < 1 || *count > limit) FAIL("%s must be from 1 to %d, not %s", name, limit, value);
+    return true;
 }
 
 /* File names are gathered in place, at the front of `arguments`. */
 static options parse_options(const char **arguments) {
     options given = {.files = arguments, .threads = 1};
     for (const char **at = arguments; *at; at++) {
+        if (text_option(&at, "--category", &given.category) || text_option(&at, "--up", &given.up) ||
+            count_option(&at, "--threads", POEM_MODEL_MAX_THREADS, &given.threads) ||
+            count_option(&at, "--points", POEM_MODEL_MAX_POINTS, &given.points) ||
+            count_option(&at, "--runs", 1000000, &given.runs) || count_option(&at, "--columns", 64, &given.columns))
+            continue;
         if (same_text(*at, "--help") || same_text(*at, "-h")) put_text(USAGE), finish(0);
         else if (same_text(*at, "--json")) given.json = true;
         else if (same_text(*at, "--profile")) given.profile = true;
         else if (same_text(*at, "--trace")) given.trace = true;
-        else if (same_text(*at, "--category")) given.category = value_of(&at);
-        else if (same_text(*at, "--up")) given.up = value_of(&at);
-        else if (same_text(*at, "--threads")) given.threads = count_of(&at, POEM_MODEL_MAX_THREADS);
-        else if (same_text(*at, "--points")) given.points = count_of(&at, POEM_MODEL_MAX_POINTS);
-        else if (same_text(*at, "--runs")) given.runs = count_of(&at, 1000000);
-        else if (same_text(*at, "--columns")) given.columns = count_of(&at, 64);
         else if (**at == '-') FAIL("unknown option %s; see --help", *at);
         else if (!given.command) given.command = *at;
         else given.files[given.file_count++] = *at;

@@ -62,12 +62,14 @@ typedef struct {
     int32_t doubles; /* 1 if the numbers are double, 0 if float */
     size_t stride;   /* bytes from one point to the next; 0 if there are no gaps */
     const char *up;  /* "x", "y", "z", "-x", "-y" or "-z"; NULL if the scan stands as the training data did */
+    int32_t raw_channels; /* 1 if colours and intensity are in a sensor's units, 0 if already scaled for the network */
 } poem_model_cloud;
 
 /* Label a scan of any size as `predict` does in Python: leave out non-finite points and missing returns, resample to
  * POEM_MODEL_POINTS, normalise as the training did, and run the network.
- * `labels` receives POEM_MODEL_OUTPUT_ROWS labels or, if that is 0, one for each point of the scan, with -1 for a point
- * that was left out. `logits`, if not NULL, receives the network's output for the resampled points. */
+ * Unless POEM_MODEL_RESAMPLES, every usable point goes to the network unchanged, so open the context for that many.
+ * `labels` receives one label or, if POEM_MODEL_OUTPUT_ROWS is 0, one for each point of the scan, with -1 for a point
+ * that was left out. `logits`, if not NULL, receives the network's output for the points that it saw. */
 int poem_model_predict(poem_model_context *context, const poem_model_cloud *cloud, int32_t category, int32_t *labels,
                        float *logits);
 

@@ -1,7 +1,7 @@
 /* Prediction, step for step as in poem_runtime's sampling.py, preprocess.py and predict.py. Part of model.c. */
 #include "frames.h"
 
-enum { POINTS = POEM_MODEL_POINTS, WIDTH = POEM_MODEL_INPUT_CHANNELS };
+enum { WIDTH = POEM_MODEL_INPUT_CHANNELS };
 
 /* A scan, and what a first pass has found out about it. */
 typedef struct {
@@ -67,7 +67,7 @@ static uint32_t hash(uint32_t value) {
 
 /* One point from each of `runs` equal runs of the usable points, visited by a golden-ratio stride. */
 static void resample(const scan *from, sample *into) {
-    int32_t runs = MIN(from->usable, POINTS), *row_of_run = into->labels, row = -1, rank = -1;
+    int32_t runs = MIN(from->usable, into->count), *row_of_run = into->labels, row = -1, rank = -1;
     double xyz[3];
     for (int32_t run = 0, first = 0, remainder = 0; run < runs; run++) {
         remainder += from->usable % runs;
@@ -76,47 +76,48 @@ static void resample(const scan *from, sample *into) {
         row_of_run[run] = row;
         first += length, remainder %= runs;
     }
-    int32_t stride = from->usable == POINTS ? 1 : golden_stride(runs);
-    for (int32_t slot = 0, run = 0; slot < POINTS; slot++, run = (run + stride) % runs) {
+    int32_t stride = from->usable == into->count ? 1 : golden_stride(runs);
+    for (int32_t slot = 0, run = 0; slot < into->count; slot++, run = (run + stride) % runs) {
         into->rows[slot] = row_of_run[run];
         read_point(from, row_of_run[run], into->xyz[slot]);
     }
 }
 
-/* The channels after x, y and z. Colours go through bytes to 0..1, and intensity is divided by its largest size. */
+/* The channels after x, y and z. Raw colours go through bytes to 0..1, and raw intensity is divided by its largest size. */
 static void copy_channels(const scan *from, const sample *sampled, float (*points)[WIDTH]) {
     double to_bytes = from->brightest <= 1 ? 255 : from->brightest <= 255 ? 1 : 255.0 / 65535, strongest = 0;
-    for (int32_t slot = 0; INTENSITY_AT && slot < POINTS; slot++)
+    for (int32_t slot = 0; INTENSITY_AT && slot < sampled->count; slot++)
         strongest = MAX(strongest, __builtin_fabs(finite_or_zero(number(from, sampled->rows[slot], INTENSITY_AT))));
-    for (int32_t slot = 0; slot < POINTS; slot++)
+    for (int32_t slot = 0; slot < sampled->count; slot++)
         for (int32_t column = 3; column < WIDTH; column++) {
             double value = finite_or_zero(number(from, sampled->rows[slot], column));
-            if (column == INTENSITY_AT && strongest) value /= strongest;
-            if (COLORS_AT && column >= COLORS_AT && column < COLORS_AT + 3)
+            if (from->cloud.raw_channels && column == INTENSITY_AT && strongest) value /= strongest;
+            if (from->cloud.raw_channels && COLORS_AT && column >= COLORS_AT && column < COLORS_AT + 3)
                 value = (int32_t)MIN(MAX(value * to_bytes + 0.5, 0), 255) / 255.0;
             points[slot][column] = value;
         }
 }
 
 /* Put the mean at the origin and the farthest point at radius 1. Returns false if the radius overflows. */
-static bool to_unit_sphere(double (*xyz)[3]) {
+static bool to_unit_sphere(sample *sampled) {
+    double (*xyz)[3] = sampled->xyz;
     double first[3] = {xyz[0][0], xyz[0][1], xyz[0][2]}, sum[3] = {0}, radius = 0;
-    for (int32_t slot = 0; slot < POINTS; slot++)
+    for (int32_t slot = 0; slot < sampled->count; slot++)
         for (int axis = 0; axis < 3; axis++) sum[axis] += xyz[slot][axis] -= first[axis];
-    for (int32_t slot = 0; slot < POINTS; slot++) {
+    for (int32_t slot = 0; slot < sampled->count; slot++) {
         double *p = xyz[slot];
-        for (int axis = 0; axis < 3; axis++) p[axis] -= sum[axis] / POINTS;
+        for (int axis = 0; axis < 3; axis++) p[axis] -= sum[axis] / sampled->count;
         double length = __builtin_sqrt(p[0] * p[0] + p[1] * p[1] + p[2] * p[2]);
         if (!__builtin_isfinite(length)) return false;
         radius = MAX(radius, length);
     }
-    for (int32_t slot = 0; radius && slot < POINTS; slot++)
+    for (int32_t slot = 0; radius && slot < sampled->count; slot++)
         for (int axis = 0; axis < 3; axis++) xyz[slot][axis] /= radius;
     return true;
 }
 
-static void turn(float (*points)[WIDTH], const double matrix[3][3]) {
-    for (int32_t slot = 0; slot < POINTS; slot++)
+static void turn(float (*points)[WIDTH], int32_t count, const double matrix[3][3]) {
+    for (int32_t slot = 0; slot < count; slot++)
         for (int vector = 0; vector < (NORMALS_AT ? 2 : 1); vector++) {
             float *p = &points[slot][vector * NORMALS_AT], x = p[0], y = p[1], z = p[2];
             for (int axis = 0; axis < 3; axis++) p[axis] = x * matrix[0][axis] + y * matrix[1][axis] + z * matrix[2][axis];
@@ -132,22 +133,22 @@ static double squared_distance(const double a[3], const double b[3]) {
 static int sort_sample(sample *sampled) {
     double spread[3] = {0};
     int axis = 0;
-    for (int32_t slot = 0; slot < POINTS; slot++)
+    for (int32_t slot = 0; slot < sampled->count; slot++)
         for (int at = 0; at < 3; at++) spread[at] += __builtin_fabs(sampled->xyz[slot][at] - sampled->xyz[0][at]);
     for (int at = 1; at < 3; at++) axis = spread[at] > spread[axis] ? at : axis;
-    for (int32_t slot = 0; slot < POINTS; slot++) sampled->order[slot] = (keyed){sampled->xyz[slot][axis], slot};
-    sort(sampled->order, POINTS);
+    for (int32_t slot = 0; slot < sampled->count; slot++) sampled->order[slot] = (keyed){sampled->xyz[slot][axis], slot};
+    sort(sampled->order, sampled->count);
     return axis;
 }
 
 /* The nearest slot, and of equals the lowest. The search spreads both ways until the gap on the axis alone is too big. */
 static int32_t nearest_slot(const sample *sampled, int axis, const double xyz[3]) {
     int32_t start = 0, best = 0;
-    for (int32_t end = POINTS, middle; start < end;)
+    for (int32_t end = sampled->count, middle; start < end;)
         middle = (start + end) / 2, sampled->order[middle].key < xyz[axis] ? (start = middle + 1) : (end = middle);
     double least = __builtin_inf();
-    for (int32_t up = start, down = start - 1; up < POINTS || down >= 0;) {
-        bool upward = down < 0 || (up < POINTS && sampled->order[up].key - xyz[axis] < xyz[axis] - sampled->order[down].key);
+    for (int32_t up = start, down = start - 1; up < sampled->count || down >= 0;) {
+        bool upward = down < 0 || (up < sampled->count && sampled->order[up].key - xyz[axis] < xyz[axis] - sampled->order[down].key);
         keyed next = sampled->order[upward ? up++ : down--];
         if ((next.key - xyz[axis]) * (next.key - xyz[axis]) > least) break;
         double distance = squared_distance(xyz, sampled->xyz[next.index]);
@@ -161,16 +162,16 @@ static void to_frame(float (*points)[WIDTH], sample *sampled) {
     const float (*places)[3] = (const void *)poem_model_frame_places;
     float distances[PLACES];
     double axes[3][3];
-    for (int32_t slot = 0; slot < POINTS; slot++)
+    for (int32_t slot = 0; slot < sampled->count; slot++)
         for (int axis = 0; axis < 3; axis++) sampled->xyz[slot][axis] = points[slot][axis];
-    to_unit_sphere(sampled->xyz);
+    to_unit_sphere(sampled);
     int axis = sort_sample(sampled);
     for (int32_t at = 0; at < PLACES; at++) {
         double place[3] = {places[at][0], places[at][1], places[at][2]};
         distances[at] = __builtin_sqrt(squared_distance(place, sampled->xyz[nearest_slot(sampled, axis, place)]));
     }
     (same_text(FRAME, "svd") ? svd_frame : moment_frame)(places, distances, PLACES, axes);
-    turn(points, axes);
+    turn(points, sampled->count, axes);
 }
 
 static int prepare(const scan *from, sample *sampled, float (*points)[WIDTH]) {
@@ -179,31 +180,37 @@ static int prepare(const scan *from, sample *sampled, float (*points)[WIDTH]) {
     if (up == COUNT_OF(UPRIGHT)) return POEM_MODEL_BAD_ARGUMENT;
     resample(from, sampled);
     copy_channels(from, sampled, points);
-    if (UNIT_SPHERE && !to_unit_sphere(sampled->xyz)) return POEM_MODEL_NOT_FINITE;
-    for (int32_t slot = 0; slot < POINTS; slot++)
+    if (UNIT_SPHERE && !to_unit_sphere(sampled)) return POEM_MODEL_NOT_FINITE;
+    for (int32_t slot = 0; slot < sampled->count; slot++)
         for (int axis = 0; axis < 3; axis++) points[slot][axis] = sampled->xyz[slot][axis];
-    if (!all_finite(*points, POINTS * WIDTH)) return POEM_MODEL_NOT_FINITE;
-    if (from->cloud.up) turn(points, UPRIGHT[up].matrix);
+    if (!all_finite(*points, (size_t)sampled->count * WIDTH)) return POEM_MODEL_NOT_FINITE;
+    if (from->cloud.up) turn(points, sampled->count, UPRIGHT[up].matrix);
     if (!same_text(FRAME, "none")) to_frame(points, sampled);
     return POEM_MODEL_OK;
 }
 
-/* The largest logit among the category's own parts. */
-static int32_t best_label(const float *logits, int32_t category) {
-    bool has_parts = COUNT_OF(PART_OFFSETS) > 1;
-    int32_t best = has_parts ? PART_OFFSETS[category] : 0;
-    for (int32_t at = best, end = has_parts ? PART_OFFSETS[category + 1] : POEM_MODEL_OUTPUT_CHANNELS; at < end; at++)
+static int32_t best_label(const float *logits, int32_t first, int32_t end) {
+    int32_t best = first;
+    for (int32_t at = first; at < end; at++)
         if (logits[at] > logits[best]) best = at;
     return best;
 }
 
-static void label_points(const scan *from, sample *sampled, int32_t *labels) {
+/* A sampled point takes the best of the category's own parts, and any other point the label of the nearest of those. */
+static void label_points(const scan *from, sample *sampled, const float *logits, int32_t category, int32_t *labels) {
+    bool has_parts = COUNT_OF(PART_OFFSETS) > 1;
+    int32_t first = has_parts ? PART_OFFSETS[category] : 0;
+    int32_t end = has_parts ? PART_OFFSETS[category + 1] : POEM_MODEL_OUTPUT_CHANNELS;
+    for (int32_t slot = 0; slot < sampled->count; slot++) {
+        sampled->labels[slot] = best_label(logits + (size_t)slot * POEM_MODEL_OUTPUT_CHANNELS, first, end);
+        read_point(from, sampled->rows[slot], sampled->xyz[slot]);
+    }
+    bool searches = from->usable > sampled->count;
+    int axis = searches ? sort_sample(sampled) : 0;
     double xyz[3];
-    for (int32_t slot = 0; slot < POINTS; slot++) read_point(from, sampled->rows[slot], sampled->xyz[slot]);
-    int axis = sort_sample(sampled);
     for (int32_t row = 0; row < from->cloud.count; row++)
-        labels[row] = read_point(from, row, xyz) ? sampled->labels[nearest_slot(sampled, axis, xyz)] : -1;
-    for (int32_t slot = POINTS; slot--;) labels[sampled->rows[slot]] = sampled->labels[slot];
+        labels[row] = searches && read_point(from, row, xyz) ? sampled->labels[nearest_slot(sampled, axis, xyz)] : -1;
+    for (int32_t slot = sampled->count; slot--;) labels[sampled->rows[slot]] = sampled->labels[slot];
 }
 
 int poem_model_predict(poem_model_context *context, const poem_model_cloud *cloud, int32_t category, int32_t *labels,
@@ -211,14 +218,17 @@ int poem_model_predict(poem_model_context *context, const poem_model_cloud *clou
     if (!context || !cloud || !cloud->points || !labels || WIDTH < 3) return POEM_MODEL_BAD_ARGUMENT;
     if (bad_category(category)) return POEM_MODEL_BAD_CATEGORY;
     scan from = survey(cloud);
-    if (!from.usable || POINTS > POEM_MODEL_MAX_POINTS) return POEM_MODEL_BAD_COUNT;
-    int status = prepare(&from, context->sampled, (void *)context->staged_points);
+    sample *sampled = &context->sampled;
+    sampled->count = POEM_MODEL_RESAMPLES || from.usable > POEM_MODEL_MAX_POINTS ? POEM_MODEL_POINTS : from.usable;
+    if (!from.usable || sampled->count > MIN(MAX(context->max_points, POEM_MODEL_POINTS), POEM_MODEL_MAX_POINTS))
+        return POEM_MODEL_BAD_COUNT;
+    int status = prepare(&from, sampled, (void *)context->staged_points);
     if (status) return status;
     if (!logits) logits = context->staged_output;
-    run_stages(context, context->staged_points, POINTS, category, logits);
-    int32_t *row_labels = POEM_MODEL_OUTPUT_ROWS ? labels : context->sampled->labels;
-    for (int32_t row = 0; row < (POEM_MODEL_OUTPUT_ROWS ? POEM_MODEL_OUTPUT_ROWS : POINTS); row++)
-        row_labels[row] = best_label(logits + (size_t)row * POEM_MODEL_OUTPUT_CHANNELS, category);
-    if (!POEM_MODEL_OUTPUT_ROWS) label_points(&from, context->sampled, labels);
+    run_stages(context, context->staged_points, sampled->count, category, logits);
+    if (POEM_MODEL_OUTPUT_ROWS)
+        *labels = best_label(logits, 0, POEM_MODEL_OUTPUT_ROWS * POEM_MODEL_OUTPUT_CHANNELS);
+    else
+        label_points(&from, sampled, logits, category, labels);
     return POEM_MODEL_OK;
 }
