@@ -7,14 +7,15 @@ from pathlib import Path
 import onnx_ir as ir
 
 from poem_compile.codegen.emit import StageWriter
-from poem_compile.codegen.memory import stride_of
+from poem_compile.codegen.memory import stride_of, width_of
 from poem_compile.codegen.operators import OPERATORS
 from poem_compile.codegen.plan import Plan
 from poem_compile.kernels.builder import Library
+from poem_compile.kernels.columns import EXACT_DISTANCE_CHANNELS
 from poem_compile.layers import count_layers, count_parameters, name_layers
 from poem_compile.passes import OPTIMISATIONS
 from poem_compile.passes.recognise_bit_products import recognise_bit_products
-from poem_compile.passes.rewriting import BITS, remove_if_unused
+from poem_compile.passes.rewriting import BITS, inputs_of, remove_if_unused
 from poem_compile.program import Code, Machine, Program
 from poem_compile.rows import CLOUD, POINTS, channels_of, make, rows_of
 from poem_compile.schedules import SCHEDULES
@@ -100,12 +101,15 @@ def _describe_kernels(plan: Plan) -> tuple[Kernel, ...]:
     kernels = []
     for node in (node for stage in plan.stages for node in stage.nodes):
         value, name, tap = node.outputs[0], OPERATORS[node.op_type][0], None
+        layout = {"channels": width_of(value), "row_bytes": stride_of(value)}
         if value.dtype == BITS and node.op_type != "Columns":
             name += "_threshold"
             if place := value.meta.get("tap"):
-                tap = Tap(
-                    **place, channels=channels_of(value), row_bytes=stride_of(value), exact=node.op_type != "Formula"
-                )
+                tap = Tap(**place, **layout, exact=node.op_type != "Formula")
+        elif node.op_type == "Nearest" and (tensor := value.meta.get("source")):
+            cloud = inputs_of(node)[0]
+            exact = cloud.dtype == BITS or channels_of(cloud) <= EXACT_DISTANCE_CHANNELS
+            tap = Tap(tensor, first_channel=0, **layout, index="", zero_is_positive=False, exact=exact)
         # A kernel that runs in several stages has its constants counted in the first.
         sizes = plan.constants.weight_bytes.pop(node, 0), plan.constants.threshold_bytes.pop(node, 0)
         kernels.append(Kernel(name, node.name or "", *sizes, tap))

@@ -1,15 +1,16 @@
 """Turning a cloud on its side, so that a search has a different point in each lane."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from poem_compile.kernels.builder import CACHE_LINE, Builder, Pointer
+from poem_compile.kernels.builder import CACHE_LINE, Builder, Pointer, Register
 from poem_compile.kernels.tables import BITS, LANE_GRANULE, Panels, Table
 from poem_compile.kernels.vectors import (
     Expr,
     cast,
     ceil_div,
     filled,
+    intrinsic,
     like,
     lowest_set_bit,
     multiply_add,
@@ -23,6 +24,7 @@ from poem_compile.kernels.vectors import (
 EXACT_DISTANCE_CHANNELS = 4
 # Points for each word of a search's mask.
 SCAN_POINTS = 64
+APPEND_BATCH = 4
 
 
 class Columns(NamedTuple):
@@ -92,10 +94,25 @@ def load_point(code: Builder, table: Table, row: Expr) -> list[Expr]:
     return [code.load("float32", start + axis * 4) for axis in range(table.channels)]
 
 
-def true_lanes(code: Builder, masks: Sequence[Expr], first: Expr) -> Iterator[Expr]:
-    """A loop over `first` plus the number of each true lane, in order."""
-    word = code.register(code.schedule.pack(code, masks))
-    with code.repeat_while(word.live() != like(word.live(), 0)):
-        left = word.get()
-        word.set(left & (left - like(left, 1)))
-        yield code.let(first + cast(code.index, lowest_set_bit(left)))
+def append_true_lanes(
+    code: Builder, masks: Sequence[Expr], first: Expr, count: Expr, points: Pointer, length: Register
+) -> None:
+    """Append to an int32 list `first` plus the number of each true lane, in order, if that is below `count`.
+
+    Entries are written in batches whether they exist or not, since a branch for each would be mispredicted.
+    """
+    word = code.schedule.pack(code, masks)
+    spare = cast("uint64", SCAN_POINTS - code.expression(smaller(count - first, SCAN_POINTS)))
+    left, end = code.register((word << spare) >> spare), code.register(points.offset + length.get() * 4)
+    length.add(cast(code.index, intrinsic("uint64", "ctpop", left.get())))
+
+    def write_batch() -> None:
+        for entry in range(APPEND_BATCH):
+            bits = left.get()
+            code.store_index(Pointer(points.base, end.get()), entry, first + cast(code.index, lowest_set_bit(bits)))
+            left.set(bits & (bits - like(bits, 1)))
+        end.add(4 * APPEND_BATCH)
+
+    write_batch()
+    with code.repeat_while(left.live() != filled("uint64", 0)):
+        write_batch()

@@ -10,7 +10,7 @@ from tvm import tirx
 
 from poem_compile.kernels.bit_product import bit_product
 from poem_compile.kernels.builder import Builder, Pointer
-from poem_compile.kernels.columns import EXACT_DISTANCE_CHANNELS, SCAN_POINTS, Columns, load_point, true_lanes
+from poem_compile.kernels.columns import EXACT_DISTANCE_CHANNELS, SCAN_POINTS, Columns, append_true_lanes, load_point
 from poem_compile.kernels.real_product import real_product
 from poem_compile.kernels.sampling import write_padded
 from poem_compile.kernels.tables import BITS, ELEMENT_BYTES, LANE_GRANULE, ROW_GRANULE, Table, count_element
@@ -98,21 +98,19 @@ def select_smallest(code: Builder, keys: Pointer, count: Expr, output: Pointer, 
 
     # Ties can let any number of points pass, so a list that grows long is cut back to the best, which lowers the bound.
     long = 2 * wanted + SCAN_POINTS
-    candidate_keys, candidates = (code.take_scratch((long + 2 * SCAN_POINTS) * 4) for _ in range(2))
-    code.store_index(candidates, 0, 0)
+    candidates = code.take_scratch((long + 2 * SCAN_POINTS) * 4)
     found = code.register(0)
     for first in code.range(count, SCAN_POINTS):
         limit = splat(bound.get(), lanes)
         passing = [code.load(integers, keys + (first + extra) * 4) < limit for extra in range(0, SCAN_POINTS, lanes)]
-        for point in true_lanes(code, passing, first):
-            code.store(candidate_keys + found.get() * 4, code.load("int32", keys + point * 4))
-            code.store_index(candidates, found.get(), point)
-            found.add(1)
+        append_true_lanes(code, passing, first, count, candidates, found)
         with code.when(found.get() > long):
-            code.call(sort_candidates, candidate_keys, candidates, found.get(), long + SCAN_POINTS)
+            code.call(sort_candidates, keys, candidates, found.get(), long + SCAN_POINTS)
             found.set(wanted)
-            bound.set(code.load("int32", candidate_keys + (wanted - 1) * 4))
-    code.call(sort_candidates, candidate_keys, candidates, found.get(), long + SCAN_POINTS)
+            bound.set(code.load("int32", keys + code.load_index(candidates, wanted - 1) * 4))
+    with code.when(found.get() == 0):  # every distance was NaN
+        code.store_index(candidates, 0, 0)
+    code.call(sort_candidates, keys, candidates, found.get(), long + SCAN_POINTS)
     write_padded(code, candidates, found.get(), output, wanted)
 
 
@@ -146,28 +144,28 @@ def _exclusive_bound(code: Builder, keys: Pointer, count: Expr, wanted: int) -> 
     return code.reduce_lanes(tirx.Min, bound.get()) + 1
 
 
-def sort_candidates(code: Builder, keys: Pointer, indices: Pointer, count: Expr, most: int) -> None:
-    """A stable sort in place: an entry's rank is the number of smaller keys, and of equal keys before it."""
+def sort_candidates(code: Builder, keys: Pointer, points: Pointer, count: Expr, most: int) -> None:
+    """Sort points by their keys, stably: a point's rank is the number of smaller keys, and of equal keys before it."""
     lanes = code.schedule.real_lanes
     integers = vector("int32", lanes)
     span = 2 * lanes
-    ranks, old_keys, old_indices = (code.take_scratch((most + span) * 4) for _ in range(3))
+    ranks, own_keys, unsorted = (code.take_scratch((most + span) * 4) for _ in range(3))
+    for entry in code.range(count):
+        point = code.load_index(points, entry)
+        code.store_index(unsorted, entry, point)
+        code.store(own_keys + entry * 4, code.load("int32", keys + point * 4))
     for first in code.range(count, span):
         starts = [first, first + lanes]
-        values = [code.load(integers, keys + start * 4) for start in starts]
+        values = [code.load(integers, own_keys + start * 4) for start in starts]
         positions = [code.let(lane_numbers(start, lanes)) for start in starts]
         before = [code.register(filled(integers, 0)) for _ in starts]
         for other in code.range(count):
-            key = splat(code.load("int32", keys + other * 4), lanes)
+            key = splat(code.load("int32", own_keys + other * 4), lanes)
             place = splat(cast("int32", other), lanes)
             for rank, value, position in zip(before, values, positions, strict=True):
                 # Candidates lie below NO_POINT, so adding 1 to turn "less" into "at most" cannot overflow.
                 rank.add(cast("int32", key < value + cast("int32", position > place)))
-        for start, rank, value in zip(starts, before, values, strict=True):
+        for start, rank in zip(starts, before, strict=True):
             code.store(ranks + start * 4, rank.get())
-            code.store(old_keys + start * 4, value)
-            code.store(old_indices + start * 4, code.load(integers, indices + start * 4))
     for entry in code.range(count):
-        rank = code.load_index(ranks, entry)
-        code.store(keys + rank * 4, code.load("int32", old_keys + entry * 4))
-        code.store(indices + rank * 4, code.load("int32", old_indices + entry * 4))
+        code.store_index(points, code.load_index(ranks, entry), code.load("int32", unsorted + entry * 4))

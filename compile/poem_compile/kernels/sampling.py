@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from tvm import tirx
 
 from poem_compile.kernels.builder import Builder, Pointer
-from poem_compile.kernels.columns import SCAN_POINTS, Columns, load_point, true_lanes
+from poem_compile.kernels.columns import SCAN_POINTS, Columns, append_true_lanes, load_point
 from poem_compile.kernels.movement import exact_vectors
 from poem_compile.kernels.tables import Panels, Table
 from poem_compile.kernels.vectors import (
@@ -68,9 +68,7 @@ def ball_query(code: Builder, cloud: Columns, centres: Table, radius_squared: fl
         with code.repeat_while(tirx.And(found.live() < wanted, block.live() * SCAN_POINTS < cloud.count)):
             first = block.get() * SCAN_POINTS
             inside = [distance <= limit for distance in cloud.squared_distances(code, first, SCAN_POINTS, centre)]
-            for point in true_lanes(code, inside, first):
-                code.store_index(hits, found.get(), point)
-                found.add(cast(code.index, point < cloud.count))
+            append_true_lanes(code, inside, first, cloud.count, hits, found)
             block.add(1)
         with code.when(found.get() == 0):
             code.store_index(hits, 0, _first_extreme(code, cloud, centre, distances, code.schedule.minimum))
@@ -96,17 +94,20 @@ def distance_field(
     schedule = code.schedule
     lanes, size = schedule.real_lanes, schedule.vector_bytes
     stride = 4 * cloud.channels
-    near = code.take_scratch(SCAN_POINTS * stride, per_point=stride)
+    hits, near = (
+        code.take_scratch(SCAN_POINTS * 4, per_point=4),
+        code.take_scratch(SCAN_POINTS * stride, per_point=stride),
+    )
     limit = filled(schedule.reals, reach_squared)
     for row in code.range(rows):
         centre = load_point(code, points, row)
         found = code.register(0)
         for first in code.range(cloud.count, SCAN_POINTS):
             inside = [distance <= limit for distance in cloud.squared_distances(code, first, SCAN_POINTS, centre)]
-            for point in true_lanes(code, inside, first):
-                for axis, coordinate in enumerate(cloud.point(code, point)):
-                    code.store(near + (found.get() * stride + axis * 4), coordinate - centre[axis])
-                found.add(1)
+            append_true_lanes(code, inside, first, cloud.count, hits, found)
+        for hit in code.range(found.get()):
+            for axis, coordinate in enumerate(cloud.point(code, code.load_index(hits, hit))):
+                code.store(near + (hit * stride + axis * 4), coordinate - centre[axis])
         for first, vectors in code.chunks(ceil_div(output.channels, lanes), schedule.real_vectors):
             starts = [offsets.at(first * size, number * size) for number in range(vectors)]
             samples = [

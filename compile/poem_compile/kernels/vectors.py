@@ -84,7 +84,7 @@ def rounded_product(a: Expr, b: Expr) -> Expr:
 
 
 def lowest_set_bit(word: Expr) -> Expr:
-    return intrinsic(dtype_of(word), "cttz", word, tirx.const(True, "bool"))
+    return intrinsic(dtype_of(word), "cttz", word, tirx.const(False, "bool"))
 
 
 def fold(combine: Callable[[Expr, Expr], Expr], values: Sequence[Expr]) -> Expr:

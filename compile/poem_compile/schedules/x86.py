@@ -1,13 +1,37 @@
-"""x86-64. A mask becomes bits in one instruction, so the base class's packing serves."""
+"""x86-64."""
 
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from poem_compile.kernels.builder import Builder
 from poem_compile.kernels.mismatches import LookupCounter, PopcountCounter
-from poem_compile.schedules.base import Schedule
+from poem_compile.kernels.vectors import Expr, cast, filled, fold, intrinsic, lanes_of, pick, reinterpret
+from poem_compile.schedules.base import Schedule, padded_masks
+
+
+class Avx2Schedule(Schedule):
+    def pack(self, code: Builder, masks: Sequence[Expr]) -> Expr:
+        """Narrowing works within 128-bit halves. LLVM restores the order after every step, where once is enough."""
+        if lanes_of(masks[0]) != 8 or len(masks) < 3:
+            return super().pack(code, masks)
+        wide = [tirx.Select(mask, filled("int32x8", -1), filled("int32x8", 0)) for mask in padded_masks(masks, 32)]
+        word = f"uint{8 * len(wide)}"
+        halves = []
+        for first in range(0, len(wide), 4):
+            pairs = [intrinsic("int16x16", "x86.avx2.packssdw", *wide[at : at + 2]) for at in (first, first + 2)]
+            quads = reinterpret("int32x8", intrinsic("int8x32", "x86.avx2.packsswb", *pairs))
+            ordered = reinterpret("int8x32", pick([code.let(quads)], [0, 4, 1, 5, 2, 6, 3, 7]))
+            bits = reinterpret("uint32", intrinsic("int32", "x86.avx2.pmovmskb", ordered))
+            halves.append(cast(word, bits) << filled(word, 8 * first))
+        return code.let(fold(tirx.BitwiseOr, halves))
+
 
 # 32 registers: 16 sums, 4 weight vectors and a broadcast byte, counted with vpopcntb.
 AVX512 = Schedule(vector_bytes=64, counter=PopcountCounter(rows=4, vectors=4), real_rows=6, real_vectors=4)
 
 # 16 registers and no vector popcount: 8 sums and 3 tables, with the weights read by vpshufb straight from L1.
-AVX2 = Schedule(
+AVX2 = Avx2Schedule(
     vector_bytes=32,
     counter=LookupCounter(rows=2, vectors=4, instruction="x86.avx2.pshuf.b", shifts_bytes=False),
     real_rows=6,
