@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from poem_compile import targets
-from poem_runtime import cpu
 from poem_runtime.artifact import is_artifact
 from poem_runtime.errors import PoemError
 from poem_runtime.manifest import Manifest, SelfTest
@@ -71,9 +70,8 @@ def generate(imported: Imported, target: str = "host", name: str | None = None) 
 
 
 def package(program: Program, imported: Imported, target: str = "host") -> Linked:
-    """Link a program with a self-test, and where this machine can run the result, try that test at once."""
+    """Link a program with a self-test, and where this machine or QEMU can run the result, try that test at once."""
     from poem_compile import linking, self_test
-    from poem_runtime.model import load
 
     chosen = targets.find(target)
     manifest = _manifest(program, imported, chosen)
@@ -81,7 +79,7 @@ def package(program: Program, imported: Imported, target: str = "host") -> Linke
     failed = []
     for case in self_test.steady_cases(imported.graph, program.input_channels, points):
         linked = linking.link(replace(manifest, self_test=case.record), program, case, chosen.architecture)
-        if not cpu.runs_here(manifest) or load(linked).self_test().passed:
+        if not _fails_self_test(linked):
             return linked
         # A rounding flip that the shaking missed would not come back on other clouds, and a fault would.
         failed.append(linked)
@@ -89,6 +87,15 @@ def package(program: Program, imported: Imported, target: str = "host") -> Linke
             break
     warnings.warn("the compiled code fails its self-test; `poem verify --against` finds the layer", stacklevel=3)
     return failed[0]
+
+
+def _fails_self_test(linked: Linked) -> bool:
+    from poem_runtime.runner import load_anywhere
+
+    try:
+        return not load_anywhere(linked).self_test().passed
+    except PoemError:  # nothing here can run it
+        return False
 
 
 def _manifest(program: Program, imported: Imported, target: targets.Target) -> Manifest:

@@ -14,8 +14,11 @@ Indices = NDArray[np.intp]
 REDUCTIONS: dict[str, Callable[..., Any]] = {"max": np.max, "sum": np.sum, "mean": np.mean}
 
 
-def evaluate(graph: ir.Graph, points: Reals, category: int = 0) -> Reals:
-    """The (rows, channels) output for one (points, channels) cloud. Sums are taken in float64 and rounded once."""
+def evaluate(graph: ir.Graph, points: Reals, category: int = 0, error: float = 0) -> Reals:
+    """The (rows, channels) output for one (points, channels) cloud. Sums are taken in float64 and rounded once.
+
+    `error` imitates another order of summation: each real product moves by that share of the sum of its terms' sizes.
+    """
     given = (np.asarray(points, np.float32), np.full((1, 1), category, np.float32))
     values: dict[ir.Value | None, Any] = dict(zip(graph.inputs, given, strict=False))
     last_use = {value: node for node in graph for value in node.inputs if value not in graph.outputs}
@@ -25,7 +28,7 @@ def evaluate(graph: ir.Graph, points: Reals, category: int = 0) -> Reals:
 
     with np.errstate(all="ignore"):
         for node in graph:
-            result = _apply(node, [table(value) for value in node.inputs])
+            result = _apply(node, [table(value) for value in node.inputs], error)
             values[node.outputs[0]] = result.astype(node.outputs[0].dtype.numpy(), copy=False)  # type: ignore[union-attr]
             for value in node.inputs:
                 if last_use.get(value) is node:
@@ -33,15 +36,15 @@ def evaluate(graph: ir.Graph, points: Reals, category: int = 0) -> Reals:
     return table(graph.outputs[0])
 
 
-def _apply(node: ir.Node, inputs: list[NDArray[Any]]) -> NDArray[Any]:
+def _apply(node: ir.Node, inputs: list[NDArray[Any]], error: float) -> NDArray[Any]:
     x = inputs[0]
     match node.op_type:
         case "Sign":
             return np.where(x == 0, attribute(node, "zero"), np.sign(x))
         case "Dense":
-            return _product(x, attribute(node, "weights"))
+            return _product(x, attribute(node, "weights"), error)
         case "Transform":
-            return _product(x, inputs[1].reshape(x.shape[-1], -1))
+            return _product(x, inputs[1].reshape(x.shape[-1], -1), error)
         case "Concat":
             parts = _aligned(inputs)
             rows = np.broadcast_shapes(*(part.shape[:-1] for part in parts))
@@ -73,8 +76,14 @@ def _aligned(inputs: list[NDArray[Any]]) -> list[NDArray[Any]]:
     return [table[:, None] if has_edges and table.ndim == 2 else table for table in inputs]
 
 
-def _product(x: Reals, matrix: Reals) -> NDArray[np.float64]:
-    return (x.reshape(-1, x.shape[-1]).astype(np.float64) @ matrix.astype(np.float64)).reshape(*x.shape[:-1], -1)
+def _product(x: Reals, matrix: Reals, error: float) -> NDArray[np.float64]:
+    flat = x.reshape(-1, x.shape[-1])
+    result = flat.astype(np.float64) @ matrix.astype(np.float64)
+    sizes = np.abs(flat)
+    # Kernels count a 1-bit product exactly. Elsewhere the direction depends on the channel alone, so equal rows stay so.
+    if error and not (((sizes == 1) | (sizes == 0)).all() and not np.ptp(np.abs(matrix), axis=0).any()):
+        result += error * (sizes @ np.abs(matrix)) * np.random.RandomState(0).choice((-1, 1), matrix.shape[1])
+    return result.reshape(*x.shape[:-1], -1)
 
 
 def _count(node: ir.Node) -> int:

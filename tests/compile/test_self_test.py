@@ -24,3 +24,13 @@ def test_a_cloud_with_a_value_on_a_threshold_is_passed_over():
     usual = first_case(5).distinct_points
     close = np.nextafter(usual[17, 1], np.float32(1))
     assert np.abs(first_case(close).distinct_points - close).min() > 1e-6
+
+
+def test_a_close_decision_that_no_point_can_shake_is_seen_too():
+    """Signs feed a real product, so the sum 0.1 + 0.2 - 0.3 is the same for nearby clouds. Its sign is rounding."""
+    points, many, one = rows.table("points", (rows.POINTS,), 3), ((rows.POINTS,), 3), ((rows.POINTS,), 1)
+    signs = rows.make("Sign", [points], *many, "first", zero=1)
+    total = rows.make("Dense", signs.outputs, *one, "sum", weights=np.float32([[0.1], [0.2], [0.3]]))
+    decided = rows.make("Sign", total.outputs, *one, "second", zero=1)
+    graph = ir.Graph([points], decided.outputs, nodes=[signs, total, decided])
+    assert len(next(steady_cases(graph, 3, 150)).distinct_points) < 24
