@@ -14,7 +14,8 @@ int main(void) {
     static double points[CAPACITY][3];
     poem_model_cloud cloud = {.points = points, .doubles = 1};
     double *next = points[0];
-    while (cloud.count < CAPACITY && scanf("%lf %lf %lf%*[^\n]", next, next + 1, next + 2) == 3) cloud.count++, next += 3;
+    while (cloud.count < CAPACITY && scanf("%lf %lf %lf%*[^\n]", next, next + 1, next + 2) == 3)
+        cloud.count++, next += 3;
 
     poem_model_context *context;
     int32_t label;

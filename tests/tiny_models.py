@@ -1,4 +1,4 @@
-"""Small 1-bit networks written straight in ONNX, with NumPy twins. They compile in a second or two and need no PyTorch."""
+"""Small 1-bit networks written straight in ONNX, with NumPy twins. They compile quickly, with no PyTorch."""
 
 import json
 import os

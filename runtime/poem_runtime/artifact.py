@@ -5,10 +5,8 @@ import json
 import os
 import struct
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from poem_runtime.errors import PoemError
-from poem_runtime.files import write_atomically
 from poem_runtime.manifest import Manifest
 
 MAGIC = b"\x89POEM\r\n\x1a"
@@ -32,6 +30,8 @@ class Artifact:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        from poem_runtime.files import write_atomically  # it brings pathlib, which would slow every load
+
         write_atomically(path, self.to_bytes())
 
 
@@ -46,7 +46,7 @@ def is_artifact(path: str | os.PathLike[str]) -> bool:
 def read(path: str | os.PathLike[str]) -> Artifact:
     """Check and parse an artifact for any target."""
     try:
-        with Path(path).open("rb") as file:
+        with open(os.fspath(path), "rb") as file:
             manifest_size, manifest_digest, image_digest = _check_header(
                 file.read(HEADER.size), os.fstat(file.fileno()).st_size
             )

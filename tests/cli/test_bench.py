@@ -107,7 +107,8 @@ def board(tmp_path, monkeypatch):
     )
     (tmp_path / "known").write_text(f"[127.0.0.1]:{port} {(tmp_path / 'host.pub').read_text()}")
     (tmp_path / "ssh_config").write_text(
-        f"Host absent\nPort {closed.getsockname()[1]}\nHost *\nHostName 127.0.0.1\nPort {port}\nUser {getpass.getuser()}\n"
+        f"Host absent\nPort {closed.getsockname()[1]}\n"
+        f"Host *\nHostName 127.0.0.1\nPort {port}\nUser {getpass.getuser()}\n"
         f"IdentityFile {tmp_path}/user\nIdentitiesOnly yes\nIdentityAgent none\nUserKnownHostsFile {tmp_path}/known\n"
         "BatchMode yes\n"
     )

@@ -42,7 +42,8 @@ static void rearrange(array *file, bool by_column, bool big_endian) {
 }
 
 static const char *parse_npy(array *file) {
-    static const char cut_short[] = "the file is cut short", wrong_shape[] = "expected an array of shape (points, columns)";
+    static const char cut_short[] = "the file is cut short",
+                      wrong_shape[] = "expected an array of shape (points, columns)";
     const unsigned char *bytes = (unsigned char *)file->mapping;
     if (file->mapped < 12) return cut_short;
     size_t start = bytes[6] == 1 ? 10 : 12, end = start + bytes[8] + 256 * bytes[9];
@@ -127,5 +128,6 @@ static const float *cloud_at(const array *file, int32_t index) {
 }
 
 static uint64_t output_size(int32_t points) {
-    return (uint64_t)(POEM_MODEL_OUTPUT_ROWS ? POEM_MODEL_OUTPUT_ROWS : points) * POEM_MODEL_OUTPUT_CHANNELS * sizeof(float);
+    return (uint64_t)(POEM_MODEL_OUTPUT_ROWS ? POEM_MODEL_OUTPUT_ROWS : points) * POEM_MODEL_OUTPUT_CHANNELS *
+           sizeof(float);
 }

@@ -129,17 +129,17 @@ static timing time_network(workload *work, int32_t wanted_runs) {
 
 static void print_json(const options *given, const workload *work, const timing *result, const profile *times) {
     const board *machine = &result->machine;
-    say("{\"artifact\": %j, \"target\": %j, \"schedule\": %j, \"points\": %d, \"threads\": %d, \"runs\": %d, ", ARTIFACT_ID,
-        TARGET, poem_model_schedule(work->context), work->input.points, given->threads, result->runs);
+    say("{\"artifact\": %j, \"target\": %j, \"schedule\": %j, \"points\": %d, \"threads\": %d, \"runs\": %d, ",
+        ARTIFACT_ID, TARGET, poem_model_schedule(work->context), work->input.points, given->threads, result->runs);
     say("\"clouds\": %j, \"emulated\": %b, \"warmup_ms\": %6, ", given->file_count ? "given" : "generated", emulated(),
         result->first);
     say("\"latency_ms\": {\"min\": %6, \"median\": %6, \"p99\": %6}, \"clouds_per_second\": %3, ", result->min,
         result->median, result->p99, result->per_second);
-    result->peak_bytes > 0 ? say("\"peak_memory_bytes\": %z, ", (size_t)(result->peak_bytes / 1024) * 1024)
-                           : say("\"peak_memory_bytes\": null, ");
+    if (result->peak_bytes > 0) say("\"peak_memory_bytes\": %z, ", (size_t)(result->peak_bytes / 1024) * 1024);
+    else say("\"peak_memory_bytes\": null, ");
     say("\"workspace_bytes\": %z, ", poem_model_workspace_size(work->input.points, given->threads));
-    say("\"device\": {\"architecture\": %j, \"board\": %j, \"cpu\": %j, \"governor\": %j, ", ARCHITECTURE, machine->board,
-        machine->cpu, machine->governor);
+    say("\"device\": {\"architecture\": %j, \"board\": %j, \"cpu\": %j, \"governor\": %j, ", ARCHITECTURE,
+        machine->board, machine->cpu, machine->governor);
     say("\"clock_mhz\": %0, \"temperature_c\": %1, \"throttled\": %b}", machine->clock_mhz, machine->temperature_c,
         machine->throttled);
     for (int32_t at = 0; given->profile && at < KERNEL_COUNT; at++)

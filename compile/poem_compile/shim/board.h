@@ -33,8 +33,8 @@ static double read_quantity(const char *path, const char *key) {
 /* A 64-bit ARM kernel gives the core's part number in place of a name. */
 static const char *cpu_name(void) {
     static const char *const parts[][2] = {
-        {"0xc07", "Cortex-A7"},  {"0xd03", "Cortex-A53"},   {"0xd05", "Cortex-A55"},      {"0xd07", "Cortex-A57"},
-        {"0xd08", "Cortex-A72"}, {"0xd0b", "Cortex-A76"},   {"0xd41", "Cortex-A78"},      {"0xd42", "Cortex-A78AE"},
+        {"0xc07", "Cortex-A7"},  {"0xd03", "Cortex-A53"},    {"0xd05", "Cortex-A55"}, {"0xd07", "Cortex-A57"},
+        {"0xd08", "Cortex-A72"}, {"0xd0b", "Cortex-A76"},    {"0xd41", "Cortex-A78"}, {"0xd42", "Cortex-A78AE"},
         {"0x003", "Denver 2"},   {"0x004", "NVIDIA Carmel"},
     };
     const char *part = read_fact("/proc/cpuinfo", "CPU part");

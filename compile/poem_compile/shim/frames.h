@@ -32,9 +32,12 @@ static void svd_frame(const float (*places)[3], const float *distances, int32_t 
     int dropped = 3;
     for (int column = 2; column >= 0; column--)
         if (__builtin_fabs(basis[3][column]) > __builtin_fabs(basis[3][dropped])) dropped = column;
-    for (int column = 3, kept = 0; column >= 0; kept += column-- != dropped)
-        for (int row = 0; row < 4 && column != dropped; row++)
+    for (int column = 3, kept = 0; column >= 0; column--) {
+        if (column == dropped) continue;
+        for (int row = 0; row < 4; row++)
             spatial[row][kept] = basis[3][column] < 0 ? -basis[row][column] : basis[row][column];
+        kept++;
+    }
     /* With M the first three rows and v the last, M'M = I - vv' and 1 - |v|^2 = c^2, where c is the dropped column's
      * last entry. So the orthogonal matrix nearest M, M (M'M)^(-1/2), is M + (Mv)v' / (c (1 + c)). */
     double c = __builtin_fabs(basis[3][dropped]), *v = spatial[3];

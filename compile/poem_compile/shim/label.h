@@ -48,13 +48,15 @@ static const char *label_file(const options *given, const char *path, const arra
     if (file->clouds != 1) return "expected one cloud, found a batch";
     if (file->columns < WIDTH || (WIDTH > 3 && file->columns > WIDTH + (WIDTH == 4)))
         return "its columns are not the x, y, z and further channels that the model takes";
-    poem_model_cloud cloud = {file->data, file->points, file->item_size == 8, file->columns * file->item_size, given->up, 1};
+    poem_model_cloud cloud = {
+        file->data, file->points, file->item_size == 8, file->columns * file->item_size, given->up, 1};
     int32_t capacity = POEM_MODEL_RESAMPLES ? 1 : MIN(file->points, POEM_MODEL_MAX_POINTS);
     poem_model_context *context = open_context(capacity, given->threads);
     int32_t *labels = allocate((uint64_t)file->points * sizeof *labels);
     int status = poem_model_predict(context, &cloud, category_of(given), labels, CLASS_LOGITS > 0 ? logits : NULL);
     if (!status && CLASS_LOGITS > 0) print_class(path, *labels, logits, given->json);
-    if (!status && CLASS_LOGITS == 0) given->json ? print_labels(file, labels) : print_counts(path, labels, file->points);
+    if (!status && CLASS_LOGITS == 0)
+        given->json ? print_labels(file, labels) : print_counts(path, labels, file->points);
     unmap(labels, file->points * sizeof *labels);
     poem_model_close(context);
     return status ? poem_model_error(status) : NULL;

@@ -79,7 +79,8 @@ int poem_model_open(poem_model_context **context, int32_t max_points, int32_t th
         .arena = base + at.arena,
         .staged_points = (float *)(base + at.staged_points),
         .staged_output = (float *)(base + at.staged_output),
-        .sampled = {0, (void *)(base + at.rows), (void *)(base + at.labels), (void *)(base + at.xyz), (void *)(base + at.order)},
+        .sampled = {0, (void *)(base + at.rows), (void *)(base + at.labels), (void *)(base + at.xyz),
+                    (void *)(base + at.order)},
         .mapped = mapped,
     };
     wake_pool(&(*context)->workers);
@@ -107,15 +108,14 @@ static void run_part(void *argument, int32_t part) {
                    context->workers.count + 1, context->observer ? context : NULL);
 }
 
-static void run_stages(poem_model_context *context, const float *points, int32_t count, int32_t category, float *output) {
+static void run_stages(poem_model_context *context, const float *points, int32_t count, int32_t category,
+                       float *output) {
     job call = {context, NULL, points, output, count, POEM_MODEL_TAKES_CATEGORY ? category : 0};
     wake_pool(&context->workers);
     for (int32_t index = 0; index < COUNT_OF(PARALLEL); index++) {
         call.function = context->variant->stages[index];
-        if (PARALLEL[index])
-            run_on_pool(&context->workers, run_part, &call);
-        else
-            run_part(&call, 0);
+        if (PARALLEL[index]) run_on_pool(&context->workers, run_part, &call);
+        else run_part(&call, 0);
     }
 }
 
@@ -128,7 +128,8 @@ static bool all_finite(const float *values, size_t count) {
 }
 
 static bool bad_category(int32_t category) {
-    return POEM_MODEL_CATEGORIES ? category < 0 || category >= POEM_MODEL_CATEGORIES : POEM_MODEL_TAKES_CATEGORY && category < 0;
+    return POEM_MODEL_CATEGORIES ? category < 0 || category >= POEM_MODEL_CATEGORIES
+                                 : POEM_MODEL_TAKES_CATEGORY && category < 0;
 }
 
 int poem_model_run(poem_model_context *context, const float *points, int32_t count, int32_t category, float *output) {

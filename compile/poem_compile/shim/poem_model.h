@@ -59,9 +59,9 @@ int poem_model_run(poem_model_context *context, const float *points, int32_t cou
 typedef struct {
     const void *points; /* each point begins with POEM_MODEL_INPUT_CHANNELS numbers, x, y and z first */
     int32_t count;
-    int32_t doubles; /* 1 if the numbers are double, 0 if float */
-    size_t stride;   /* bytes from one point to the next; 0 if there are no gaps */
-    const char *up;  /* "x", "y", "z", "-x", "-y" or "-z"; NULL if the scan stands as the training data did */
+    int32_t doubles;      /* 1 if the numbers are double, 0 if float */
+    size_t stride;        /* bytes from one point to the next; 0 if there are no gaps */
+    const char *up;       /* "x", "y", "z", "-x", "-y" or "-z"; NULL if the scan stands as the training data did */
     int32_t raw_channels; /* 1 if colours and intensity are in a sensor's units, 0 if already scaled for the network */
 } poem_model_cloud;
 

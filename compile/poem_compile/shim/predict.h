@@ -37,7 +37,10 @@ static scan survey(const poem_model_cloud *cloud) {
         if (!read_point(&found, row, xyz)) continue;
         for (int at = 0; COLORS_AT && at < 3; at++)
             found.brightest = MAX(found.brightest, finite_or_zero(number(&found, row, COLORS_AT + at)));
-        if (!xyz[0] && !xyz[1] && !xyz[2] && ++zeros) continue;
+        if (!xyz[0] && !xyz[1] && !xyz[2]) {
+            zeros++;
+            continue;
+        }
         for (int axis = 0; axis < 3; axis++) {
             low[axis] = others ? MIN(low[axis], xyz[axis]) : xyz[axis];
             high[axis] = others ? MAX(high[axis], xyz[axis]) : xyz[axis];
@@ -83,7 +86,8 @@ static void resample(const scan *from, sample *into) {
     }
 }
 
-/* The channels after x, y and z. Raw colours go through bytes to 0..1, and raw intensity is divided by its largest size. */
+/* The channels after x, y and z. Raw colours go through bytes to 0..1, and raw intensity is divided by its largest
+ * size. */
 static void copy_channels(const scan *from, const sample *sampled, float (*points)[WIDTH]) {
     double to_bytes = from->brightest <= 1 ? 255 : from->brightest <= 255 ? 1 : 255.0 / 65535, strongest = 0;
     for (int32_t slot = 0; INTENSITY_AT && slot < sampled->count; slot++)
@@ -120,7 +124,8 @@ static void turn(float (*points)[WIDTH], int32_t count, const double matrix[3][3
     for (int32_t slot = 0; slot < count; slot++)
         for (int vector = 0; vector < (NORMALS_AT ? 2 : 1); vector++) {
             float *p = &points[slot][vector * NORMALS_AT], x = p[0], y = p[1], z = p[2];
-            for (int axis = 0; axis < 3; axis++) p[axis] = x * matrix[0][axis] + y * matrix[1][axis] + z * matrix[2][axis];
+            for (int axis = 0; axis < 3; axis++)
+                p[axis] = x * matrix[0][axis] + y * matrix[1][axis] + z * matrix[2][axis];
         }
 }
 
@@ -136,19 +141,25 @@ static int sort_sample(sample *sampled) {
     for (int32_t slot = 0; slot < sampled->count; slot++)
         for (int at = 0; at < 3; at++) spread[at] += __builtin_fabs(sampled->xyz[slot][at] - sampled->xyz[0][at]);
     for (int at = 1; at < 3; at++) axis = spread[at] > spread[axis] ? at : axis;
-    for (int32_t slot = 0; slot < sampled->count; slot++) sampled->order[slot] = (keyed){sampled->xyz[slot][axis], slot};
+    for (int32_t slot = 0; slot < sampled->count; slot++)
+        sampled->order[slot] = (keyed){sampled->xyz[slot][axis], slot};
     sort(sampled->order, sampled->count);
     return axis;
 }
 
-/* The nearest slot, and of equals the lowest. The search spreads both ways until the gap on the axis alone is too big. */
+/* The nearest slot, and of equals the lowest. The search spreads both ways until the gap on the axis alone is too big.
+ */
 static int32_t nearest_slot(const sample *sampled, int axis, const double xyz[3]) {
     int32_t start = 0, best = 0;
-    for (int32_t end = sampled->count, middle; start < end;)
-        middle = (start + end) / 2, sampled->order[middle].key < xyz[axis] ? (start = middle + 1) : (end = middle);
+    for (int32_t end = sampled->count; start < end;) {
+        int32_t middle = (start + end) / 2;
+        if (sampled->order[middle].key < xyz[axis]) start = middle + 1;
+        else end = middle;
+    }
     double least = __builtin_inf();
     for (int32_t up = start, down = start - 1; up < sampled->count || down >= 0;) {
-        bool upward = down < 0 || (up < sampled->count && sampled->order[up].key - xyz[axis] < xyz[axis] - sampled->order[down].key);
+        bool upward = down < 0 || (up < sampled->count &&
+                                   sampled->order[up].key - xyz[axis] < xyz[axis] - sampled->order[down].key);
         keyed next = sampled->order[upward ? up++ : down--];
         if ((next.key - xyz[axis]) * (next.key - xyz[axis]) > least) break;
         double distance = squared_distance(xyz, sampled->xyz[next.index]);
@@ -226,9 +237,7 @@ int poem_model_predict(poem_model_context *context, const poem_model_cloud *clou
     if (status) return status;
     if (!logits) logits = context->staged_output;
     run_stages(context, context->staged_points, sampled->count, category, logits);
-    if (POEM_MODEL_OUTPUT_ROWS)
-        *labels = best_label(logits, 0, POEM_MODEL_OUTPUT_ROWS * POEM_MODEL_OUTPUT_CHANNELS);
-    else
-        label_points(&from, sampled, logits, category, labels);
+    if (POEM_MODEL_OUTPUT_ROWS) *labels = best_label(logits, 0, POEM_MODEL_OUTPUT_ROWS * POEM_MODEL_OUTPUT_CHANNELS);
+    else label_points(&from, sampled, logits, category, labels);
     return POEM_MODEL_OK;
 }

@@ -12,11 +12,13 @@ static int verify(const options *given) {
             "\"schedule\": %j}}\n",
             passed, TARGET, emulated(), passed, difference, schedule);
     else
-        say("self-test %s on the %s kernels; largest difference %g\n", passed ? "passed" : "FAILED", schedule, difference);
+        say("self-test %s on the %s kernels; largest difference %g\n", passed ? "passed" : "FAILED", schedule,
+            difference);
     return !passed;
 }
 
-/* For each run of rows of a tapped kernel: int32 kernel, row count and bytes a row, then the row numbers and the bits. */
+/* For each run of rows of a tapped kernel: int32 kernel, row count and bytes a row, then the row numbers and the bits.
+ */
 static void write_tap(void *, int32_t kernel, const void *data, int32_t first, int32_t rows, const int32_t *slots) {
     int32_t head[] = {kernel, rows, KERNELS[kernel].tap_bytes};
     if (!KERNELS[kernel].tap_bytes) return;
@@ -77,5 +79,4 @@ void enter(const char **stack) {
     finish(dispatch(stack + 2));
 }
 
-__asm__(".pushsection .text\n.balign 4\n.globl _start\n.hidden _start\n.type _start, %function\n_start:\n" BY_ARCHITECTURE(
-    "mov %rsp, %rdi; call enter\n", "mov x0, sp; bl enter\n", "mov r0, sp; bl enter\n") ".popsection");
+ASSEMBLY_FUNCTION(_start, "mov %rsp, %rdi; call enter", "mov x0, sp; bl enter", "mov r0, sp; bl enter");

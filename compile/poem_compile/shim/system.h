@@ -13,6 +13,10 @@
 #define BY_ARCHITECTURE(x86_64, aarch64, armv7) armv7
 #endif
 
+#define ASSEMBLY_FUNCTION(name, ...)                                                                                   \
+    __asm__(".pushsection .text; .balign 4; .globl " #name "; .hidden " #name "; .type " #name ", %function\n" #name   \
+            ":\n" BY_ARCHITECTURE(__VA_ARGS__) "\n.popsection")
+
 enum {
     SYS_READ = BY_ARCHITECTURE(0, 63, 3),
     SYS_WRITE = BY_ARCHITECTURE(1, 64, 4),
@@ -22,8 +26,6 @@ enum {
     SYS_MUNMAP = BY_ARCHITECTURE(11, 215, 91),
     SYS_SCHED_YIELD = BY_ARCHITECTURE(24, 124, 158),
     SYS_GETPID = BY_ARCHITECTURE(39, 172, 20),
-    SYS_CLONE = BY_ARCHITECTURE(56, 220, 120),
-    SYS_EXIT = BY_ARCHITECTURE(60, 93, 1),
     SYS_FUTEX = BY_ARCHITECTURE(202, 98, 240),
     SYS_CLOCK_GETTIME = BY_ARCHITECTURE(228, 113, 263),
     SYS_EXIT_GROUP = BY_ARCHITECTURE(231, 94, 248),
@@ -66,7 +68,9 @@ static inline void *map(size_t size, long file) {
 
 static inline void unmap(void *address, size_t size) { system_call(SYS_MUNMAP, (long)address, size, 0, 0, 0); }
 
-static inline long open_file(const char *path) { return system_call(SYS_OPENAT, AT_FDCWD, (long)path, O_CLOEXEC, 0, 0); }
+static inline long open_file(const char *path) {
+    return system_call(SYS_OPENAT, AT_FDCWD, (long)path, O_CLOEXEC, 0, 0);
+}
 
 static inline void close_file(long file) { system_call(SYS_CLOSE, file, 0, 0, 0, 0); }
 

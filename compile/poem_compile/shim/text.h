@@ -68,8 +68,7 @@ static void put_json_string(const char *text) {
     for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
         if (*at < ' ' || *at == '"' || *at == '\\')
             put_text("\\u00"), put('0' + *at / 16), put("0123456789abcdef"[*at % 16]);
-        else
-            put(*at);
+        else put(*at);
     }
     put('"');
 }
@@ -90,10 +89,13 @@ static void say_list(const char *format, va_list values) {
             put_text(truth < 0 ? "null" : truth ? "true" : "false");
         } else if (kind == 's' || kind == 'j') {
             const char *text = va_arg(values, const char *);
-            !text ? put_text("null") : kind == 's' ? put_text(text) : put_json_string(text);
+            if (text && kind == 'j') put_json_string(text);
+            else put_text(text ? text : "null");
         } else {
             double value = va_arg(values, double);
-            !__builtin_isfinite(value) ? put_text("null") : kind == 'g' ? put_real(value) : put_fixed(value, kind - '0');
+            if (!__builtin_isfinite(value)) put_text("null");
+            else if (kind == 'g') put_real(value);
+            else put_fixed(value, kind - '0');
         }
     }
 }

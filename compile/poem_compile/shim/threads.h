@@ -6,7 +6,8 @@
 #include "system.h"
 
 #pragma GCC visibility push(default)
-__attribute__((weak)) int pthread_create(uintptr_t *thread, const void *attributes, void *(*body)(void *), void *argument);
+__attribute__((weak)) int pthread_create(uintptr_t *thread, const void *attributes, void *(*body)(void *),
+                                         void *argument);
 __attribute__((weak)) int pthread_join(uintptr_t thread, void **result);
 #pragma GCC visibility pop
 
@@ -24,16 +25,18 @@ static void futex(atomic_int *word, int operation, int value) {
     system_call(SYS_FUTEX, (long)word, operation, value, 0, 0);
 }
 
-/* The child finds its function and argument on top of its new stack, calls the one with the other, and exits.
- * The arguments are already in the registers where clone expects them, but for the fourth on x86 and the fifth on ARMv7. */
+/* Starts a kernel thread, which finds a function and its argument on top of its stack, calls it, and exits. */
 long poem_model_clone(long flags, void *stack, long unused, atomic_int *alive);
-__asm__(".pushsection .text\n.balign 4\n.type poem_model_clone, %function\npoem_model_clone:\n" BY_ARCHITECTURE(
-    "mov %rcx, %r10; mov $56, %eax; syscall; test %eax, %eax; jz 1f; ret\n"
-    "1: pop %rax; pop %rdi; call *%rax; mov $60, %eax; syscall\n",
-    "mov x4, x3; mov x8, 220; svc 0; cbz x0, 1f; ret\n"
-    "1: ldp x1, x0, [sp]; blr x1; mov x8, 93; svc 0\n",
-    "push {r4, r7}; mov r4, r3; mov r7, #120; svc 0; cmp r0, #0; beq 1f; pop {r4, r7}; bx lr\n"
-    "1: ldr r1, [sp]; ldr r0, [sp, #4]; blx r1; mov r7, #1; svc 0\n") ".popsection");
+ASSEMBLY_FUNCTION(poem_model_clone,
+                  /* x86-64 */
+                  "mov %rcx, %r10; mov $56, %eax; syscall; test %eax, %eax; jz 1f; ret\n"
+                  "1: pop %rax; pop %rdi; call *%rax; mov $60, %eax; syscall",
+                  /* AArch64 */
+                  "mov x4, x3; mov x8, 220; svc 0; cbz x0, 1f; ret\n"
+                  "1: ldp x1, x0, [sp]; blr x1; mov x8, 93; svc 0",
+                  /* ARMv7 */
+                  "push {r4, r7}; mov r4, r3; mov r7, #120; svc 0; cmp r0, #0; beq 1f; pop {r4, r7}; bx lr\n"
+                  "1: ldr r1, [sp]; ldr r0, [sp, #4]; blx r1; mov r7, #1; svc 0");
 
 /* On failure the thread is left empty, and `join_thread` does nothing. */
 static void start_thread(thread *self, void *(*body)(void *), void *argument) {
