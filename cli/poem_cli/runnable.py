@@ -5,27 +5,29 @@ from pathlib import Path
 import numpy as np
 
 from poem_models.evaluation import Runnable
-from poem_runtime.artifact import is_artifact
+from poem_runtime.artifact import Artifact, is_artifact, read
 
 
 def names_artifact(source: str) -> bool:
     return is_artifact(source) or Path(source).suffix.lower() == ".poem"
 
 
-def open_runnable(source: str, threads: int = 1) -> Runnable:
+def open_artifact(source: str, target: str = "host") -> Artifact:
+    """Read an artifact, or compile a model."""
     if names_artifact(source):
-        from poem_runtime.artifact import read
+        return read(source)
+    import poem_compile
 
-        artifact = read(source)
-    elif Path(source).suffix.lower() == ".onnx":
-        import poem_compile
+    return poem_compile.compile(source, target)
 
-        artifact = poem_compile.compile(source)
-    else:
+
+def open_runnable(source: str | Artifact, threads: int = 1) -> Runnable:
+    """An ONNX file is compiled, and an artifact for another architecture runs under QEMU."""
+    if isinstance(source, str) and not names_artifact(source) and Path(source).suffix.lower() != ".onnx":
         return _pytorch(source)
     from poem_runtime.runner import load_anywhere
 
-    return Runnable.of_model(load_anywhere(artifact, threads))
+    return Runnable.of_model(load_anywhere(open_artifact(source) if isinstance(source, str) else source, threads))
 
 
 def _pytorch(source: str) -> Runnable:

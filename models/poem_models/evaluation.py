@@ -117,3 +117,28 @@ def _renumber(labels: np.ndarray, names: Sequence[str], known: Sequence[str], pa
     if unknown := [names[label] for label in np.unique(labels) if table[label] < 0]:
         raise PoemError(f"{path}: the model was not trained on {', '.join(unknown[:5])}; see poem train --from")
     return table[labels]
+
+
+def side_by_side(models: Sequence[tuple[str, Runnable]], path: str | os.PathLike[str], count: int) -> dict[str, Any]:
+    """The true labels of a few clouds and each titled model's, as the report's `segmentation` entry."""
+    first = models[0][1].description
+    for title, runnable in models:
+        other = runnable.description
+        if other.task != "segment":
+            raise PoemError(f"{title} is not a segmentation model")
+        if (other.labels, other.preprocessing.normalisation) != (first.labels, first.preprocessing.normalisation):
+            raise PoemError(f"{title} and {models[0][0]} differ in their labels or normalisation")
+    splits = [load_for(runnable, path, points=first.preprocessing.points) for _, runnable in models]
+    candidates = np.unique(splits[0].labels, return_index=True)[1] if first.categories else np.arange(len(splits[0]))
+    chosen = candidates[np.unique(np.linspace(0, len(candidates), count, endpoint=False).astype(int))]
+    clouds = []
+    for position in chosen:
+        shown = splits[0].select(slice(position, position + 1))
+        views = [{"title": "Ground truth", "miou": None, "labels": np.ravel(np.asarray(shown.parts)).tolist()}]
+        for (title, runnable), split in zip(models, splits, strict=True):
+            predicted = predict_split(runnable, split.select(slice(position, position + 1)))
+            miou = metrics.score(predicted, shown.labels, shown.parts, shown.description)["instance_miou"]
+            views.append({"title": title, "miou": miou, "labels": predicted[0].tolist()})
+        clouds.append({"points": shown.points[0, :, :3].astype(float).round(4).tolist(), "views": views})
+    description = splits[0].description
+    return {"labels": list(description.labels), "up": description.preprocessing.up, "clouds": clouds}

@@ -3,7 +3,7 @@
 import colorsys
 import csv
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,13 @@ def to_line(file: str, prediction: Prediction, names: Sequence[str]) -> str:
         answer = f"{prediction.label} ({confidence(prediction):.0%})"
     else:
         answer = ", ".join(f"{name} {count:,}" for name, count in label_counts(prediction.labels, names))
-    return f"{file}: {answer}" + (f"; {prediction.dropped:,} missing returns dropped" if prediction.dropped else "")
+    dropped = f"; {prediction.dropped:,} missing returns dropped" if prediction.dropped else ""
+    return printable(f"{file}: {answer}{dropped}")
+
+
+def printable(text: str) -> str:
+    """Control characters spelled out, so that a name cannot break a line or steer the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def to_rows(file: str, prediction: Prediction, names: Sequence[str]) -> list[dict[str, Any]]:
@@ -45,7 +51,7 @@ def to_rows(file: str, prediction: Prediction, names: Sequence[str]) -> list[dic
     return [{"file": file, "label": name, "points": count} for name, count in label_counts(prediction.labels, names)]
 
 
-def to_csv(rows: Iterable[Sequence[object]]) -> str:
+def to_csv(rows: Sequence[dict[str, Any]]) -> str:
     """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
 
     def inert(cell: object) -> object:
@@ -53,7 +59,9 @@ def to_csv(rows: Iterable[Sequence[object]]) -> str:
         return f"'{cell}" if is_formula else cell
 
     text = io.StringIO()
-    csv.writer(text).writerows(map(inert, row) for row in rows)
+    writer = csv.writer(text)
+    writer.writerow(rows[0] if rows else ())
+    writer.writerows(map(inert, row.values()) for row in rows)
     return text.getvalue()
 
 

@@ -76,13 +76,9 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(records))
     if suffix in FOR_ALL_CLOUDS and failed < len(records):
-        text = json.dumps(records) if suffix == ".json" else results.to_csv([list(rows[0]), *map(_values, rows)])
+        text = json.dumps(records) if suffix == ".json" else results.to_csv(rows)
         write_atomically(args.out, text.encode(errors="backslashreplace"))
     return 1 if failed else 0
-
-
-def _values(row: dict[str, Any]) -> list[Any]:
-    return list(row.values())
 
 
 def _expand(arguments: list[str]) -> tuple[list[str], list[str]]:

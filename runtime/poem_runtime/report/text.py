@@ -1,0 +1,60 @@
+"""Tables for the terminal, Markdown and CSV. Names come from other people's files, so each format escapes them."""
+
+import re
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from poem_runtime import results
+from poem_runtime.report.tables import Table
+
+NOTE_WIDTH = 110
+# Punctuation that means something in Markdown, underscores at the edge of a word, and what makes a bare link.
+MARKUP = re.compile(r"[\\`*\[\]|~$@]|\b_+|_+\b|:(?=//)|(?<=www)\.")
+
+
+def to_terminal(tables: Sequence[Table], heading: str = "") -> str:
+    blocks = [results.printable(heading)] if heading else []
+    for table in tables:
+        rows = [list(map(results.printable, row)) for row in (table.header, *table.rows)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        rows.insert(1, ["-" * width for width in widths])
+        lines = [
+            "  ".join(
+                cell.ljust(width) if column < table.text_columns else cell.rjust(width)
+                for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+            ).rstrip()
+            for row in rows
+            if row
+        ]
+        blocks.append("\n".join([results.printable(table.title), *lines, *textwrap.wrap(table.note, NOTE_WIDTH)]))
+    return "\n\n".join(blocks) + "\n"
+
+
+def to_markdown(tables: Sequence[Table], heading: str = "") -> str:
+    blocks = [f"# {_escape(heading)}"] if heading else []
+    for table in tables:
+        rule = ["---" if column < table.text_columns else "---:" for column in range(len(table.header))]
+        rows = [list(map(_escape, table.header)), rule, *(list(map(_escape, row)) for row in table.rows)]
+        body = "\n".join(f"| {' | '.join(row)} |" for row in rows if row)
+        blocks += filter(None, [f"## {table.title}", body, table.note])
+    return "\n\n".join(blocks) + "\n"
+
+
+def to_csv(layers: Sequence[dict[str, Any]], benches: Sequence[dict[str, Any]]) -> str:
+    """A row for each layer, with a column of milliseconds for each benchmark that has a profile."""
+    timed = {f"ms_{number}": bench["layer_ms"] for number, bench in enumerate(benches, 1) if bench["layer_ms"]}
+    return results.to_csv(
+        [
+            layer
+            | {"kernels": " ".join(layer["kernels"])}
+            | {key: ms.get(layer["name"], 0) for key, ms in timed.items()}
+            for layer in layers
+        ]
+    )
+
+
+def _escape(cell: str) -> str:
+    """Markup is escaped with backslashes, and HTML as entities, since some renderers pass an escaped tag through."""
+    escaped = MARKUP.sub(lambda found: "\\" + "\\".join(found[0]), results.printable(cell))
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
