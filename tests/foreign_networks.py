@@ -6,10 +6,11 @@ import warnings
 import numpy as np
 import onnx
 import onnx.parser
-import onnxruntime
 import torch
 from torch import nn
 from torch.nn import functional
+
+from poem_compile.twin import open_session
 
 WIDTHS = (20, 33, 70, 24)  # none a multiple of a word or a vector
 
@@ -133,8 +134,5 @@ def parsed(body, inputs="float[B, N, 4] x", opset=18, **constants):
 
 
 def in_onnx_runtime(model, *inputs):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    session = open_session(model, optimised=False)
     return session.run(None, {entry.name: array for entry, array in zip(session.get_inputs(), inputs, strict=True)})[0]

@@ -5,6 +5,7 @@ wherever the rows become fewer. Sampling, neighbour search and gathering are lef
 the time is a lower bound, and a speed-up worked out from it is on the low side.
 """
 
+import os
 import statistics
 import time
 from collections.abc import Sequence
@@ -12,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
@@ -22,8 +22,12 @@ SECONDS = 0.5
 FEWEST_RUNS = 3
 
 
-def open_session(model: onnx.ModelProto, optimised: bool = True) -> onnxruntime.InferenceSession:
+def open_session(model: onnx.ModelProto, optimised: bool = True) -> Any:
     """A quiet session on one thread. Without optimisation, it rounds each step as the graph spells it."""
+    # ONNX Runtime reports its use to its makers unless this is set before it loads.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     if not optimised:

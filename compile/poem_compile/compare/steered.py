@@ -63,8 +63,11 @@ class SteeredModel:
         self._results: dict[ir.Value, NDArray[Any]] = {}
         self._given: dict[ir.Value, Table] = {}
         self._points = 0
+        opened = self._opened()
         try:
-            self._session = open_session(self._opened(), optimised=False)
+            self._session = open_session(opened, optimised=False)
+        except ImportError:
+            raise
         except Exception as error:  # ONNX Runtime's errors have no base class of their own
             raise PoemError(f"ONNX Runtime cannot load the model: {' '.join(str(error).split())}") from error
 
