@@ -36,7 +36,7 @@ def test_products_equal_the_product_of_signs(inputs, channels):
         np.testing.assert_array_equal(winner, expected.argmax(axis=1))
 
 
-@pytest.mark.parametrize("points", [1, 5, 64, 65, 700])
+@pytest.mark.parametrize("points", [1, 5, 64, 65, 700, 2100])
 def test_farthest_points(points):
     clouds = grid_clouds(points)
     for cloud, found in zip(clouds, eager.farthest_points(clouds, 40), strict=True):
@@ -71,6 +71,10 @@ def test_overflowing_distances_still_give_indices_inside_the_cloud():
     for channels in (3, 21):
         clouds = grid_clouds(70, channels=channels) * np.float32(3e38)
         found = eager.nearest(clouds, clouds, 3)
+        assert found.min() >= 0 and found.max() < 70
+    for scale in (3e38, np.inf, np.nan):
+        with np.errstate(invalid="ignore"):
+            found = eager.farthest_points(grid_clouds(70) * np.float32(scale), 40)
         assert found.min() >= 0 and found.max() < 70
 
 

@@ -34,7 +34,8 @@ class StageWriter:
         code = self._code = Builder(library)
         code.constants, points, output, arena, private, self._probe = (code.pointer_parameter() for _ in range(6))
         self._count, category, self._part, self._parts = (cast(code.index, code.parameter("int32")) for _ in range(4))
-        code.capacity = code.let(round_up(self._count, TILE_ROWS))
+        self._tiled_points = code.let(round_up(self._count, TILE_ROWS))
+        code.capacity = self._tiled_points + plan.most_centres
         code.scratch = private + plan.tile_bytes
         shared, tiles = self._buffers(arena, plan.shared), self._buffers(private, plan.private[number])
         self._call = Call(code, plan.constants, points, output, self._count, category, shared, tiles, self._slices_of)
@@ -60,7 +61,7 @@ class StageWriter:
         return self._symbol
 
     def _buffers(self, start: Pointer, placement: Placement) -> dict[Hashable, Pointer]:
-        return {key: start + (self._code.capacity * at.per_point + at.fixed) for key, at in placement.offsets.items()}
+        return {key: start + (self._tiled_points * at.per_point + at.fixed) for key, at in placement.offsets.items()}
 
     def _slicing(self, stage: Stage) -> tuple[Expr, Expr, Expr]:
         """A stage's rows in all, the rows in a slice, and the number of slices.

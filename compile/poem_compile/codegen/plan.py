@@ -19,6 +19,9 @@ class Plan:
         self.shared = place_shared(self.stages, stored)
         self.private = [place_private(stage, stored) for stage in self.stages]
         self.tile_bytes = max(placement.total.fixed for placement in self.private)
+        # A search may run over centres, and they can outnumber the points, so its scratch has room for both.
+        centres = [stage.rows[0] for stage in self.stages if isinstance(stage.rows[0], int)]
+        self.most_centres = round_up(max(centres, default=0), TILE_ROWS)
         self.constants = Constants()
         self.scratch = Size()  # the most that any kernel written so far needs
 
@@ -26,5 +29,5 @@ class Plan:
     def arena(self) -> Arena:
         shared, per_point = self.shared.total, round_up(self.scratch.per_point, 2)
         # Kernels may read a vector past the end of a buffer.
-        private = self.tile_bytes + self.scratch.fixed + CACHE_LINE
+        private = self.tile_bytes + self.scratch.fixed + per_point * self.most_centres + CACHE_LINE
         return Arena(TILE_ROWS, shared.fixed, shared.per_point * TILE_ROWS, private, per_point * TILE_ROWS)

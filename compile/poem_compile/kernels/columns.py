@@ -1,6 +1,6 @@
 """Turning a cloud on its side, so that a search has a different point in each lane."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from poem_compile.kernels.builder import CACHE_LINE, Builder, Pointer, Register
@@ -49,12 +49,15 @@ class Columns(NamedTuple):
     def squared_distances(self, code: Builder, first: Expr, points: int, centre: Sequence[Expr]) -> list[Expr]:
         """Vectors of distances from the centre to `points` points, rounded after every step."""
         lanes = code.schedule.real_lanes
-        distances = []
-        for extra in range(0, points, lanes):
-            offsets = [code.let(self.channel(code, first, extra, a) - splat(c, lanes)) for a, c in enumerate(centre)]
-            squares = [rounded_product(offset, offset) for offset in offsets]
-            distances.append(code.let(sum(squares[1:], squares[0])))
-        return distances
+        return [
+            sum_of_squares(code, [self.channel(code, first, extra, a) - splat(c, lanes) for a, c in enumerate(centre)])
+            for extra in range(0, points, lanes)
+        ]
+
+
+def sum_of_squares(code: Builder, offsets: Sequence[Expr]) -> Expr:
+    squares = [rounded_product(offset, offset) for offset in map(code.let, offsets)]
+    return code.let(sum(squares[1:], squares[0]))
 
 
 def column_inputs(element: str, channels: int) -> int:
@@ -94,6 +97,19 @@ def load_point(code: Builder, table: Table, row: Expr) -> list[Expr]:
     return [code.load("float32", start + axis * 4) for axis in range(table.channels)]
 
 
+def true_lanes(code: Builder, masks: Sequence[Expr], first: Expr) -> Iterator[Expr]:
+    """A loop over `first` plus the number of each true lane."""
+    word = code.register(code.schedule.pack(code, masks))
+    with code.repeat_while(word.live() != like(word.live(), 0)):
+        yield _take_lowest(code, word, first)
+
+
+def _take_lowest(code: Builder, word: Register, first: Expr) -> Expr:
+    bits = word.get()
+    word.set(bits & (bits - like(bits, 1)))
+    return code.let(first + cast(code.index, lowest_set_bit(bits)))
+
+
 def append_true_lanes(
     code: Builder, masks: Sequence[Expr], first: Expr, count: Expr, points: Pointer, length: Register
 ) -> None:
@@ -108,9 +124,7 @@ def append_true_lanes(
 
     def write_batch() -> None:
         for entry in range(APPEND_BATCH):
-            bits = left.get()
-            code.store_index(Pointer(points.base, end.get()), entry, first + cast(code.index, lowest_set_bit(bits)))
-            left.set(bits & (bits - like(bits, 1)))
+            code.store_index(Pointer(points.base, end.get()), entry, _take_lowest(code, left, first))
         end.add(4 * APPEND_BATCH)
 
     write_batch()

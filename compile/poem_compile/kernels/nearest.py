@@ -13,6 +13,7 @@ from poem_compile.kernels.builder import Builder, Pointer
 from poem_compile.kernels.columns import EXACT_DISTANCE_CHANNELS, SCAN_POINTS, Columns, append_true_lanes, load_point
 from poem_compile.kernels.real_product import real_product
 from poem_compile.kernels.sampling import write_padded
+from poem_compile.kernels.spatial_order import point_scratch
 from poem_compile.kernels.tables import BITS, ELEMENT_BYTES, LANE_GRANULE, ROW_GRANULE, Table, count_element
 from poem_compile.kernels.vectors import (
     Expr,
@@ -42,7 +43,7 @@ def nearest(code: Builder, cloud: Columns, queries: Table, output: Table, rows: 
     lanes = schedule.real_lanes
     integers = vector("int32", lanes)
     extras = range(0, GROUP_GRANULE, lanes)
-    keys = code.take_scratch(SCAN_POINTS * 4, per_point=4)
+    keys = point_scratch(code)
 
     def select(row: Expr, key_vectors: KeyVectors) -> None:
         for first in code.range(cloud.count, GROUP_GRANULE):

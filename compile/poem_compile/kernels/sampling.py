@@ -7,8 +7,16 @@ from numpy.typing import NDArray
 from tvm import tirx
 
 from poem_compile.kernels.builder import Builder, Pointer
-from poem_compile.kernels.columns import SCAN_POINTS, Columns, append_true_lanes, load_point
+from poem_compile.kernels.columns import SCAN_POINTS, Columns, append_true_lanes, load_point, true_lanes
 from poem_compile.kernels.movement import exact_vectors
+from poem_compile.kernels.spatial_order import (
+    BLOCK_GROUP,
+    BLOCK_POINTS,
+    Blocks,
+    block_scratch,
+    point_scratch,
+    sort_into_blocks,
+)
 from poem_compile.kernels.tables import Panels, Table
 from poem_compile.kernels.vectors import (
     Expr,
@@ -21,6 +29,7 @@ from poem_compile.kernels.vectors import (
     like,
     lowest_set_bit,
     multiply_add,
+    round_up,
     smaller,
     splat,
     vector,
@@ -41,18 +50,61 @@ def squared_reach(offsets: NDArray[np.float32]) -> float:
 
 
 def farthest_points(code: Builder, cloud: Columns, output: Pointer, count: int) -> None:
-    """Start at the point farthest from the origin, then keep taking the point farthest from all those taken."""
+    """Start at the point farthest from the origin, then keep taking the point farthest from all those taken.
+
+    A new point changes no distance in a block that lies farther from it than the block's largest distance so far.
+    """
     schedule = code.schedule
-    distances = _distance_scratch(code)
+    lanes, integers = schedule.real_lanes, vector("int32", schedule.real_lanes)
+    blocks, distances, largest = Blocks.in_scratch(code, cloud), point_scratch(code), block_scratch(code)
+    block_count = code.let(ceil_div(cloud.count, BLOCK_POINTS))
     origin = [filled("float32", 0)] * cloud.channels
     taken = code.register(_first_extreme(code, cloud, origin, distances, schedule.maximum))
     code.store_index(output, 0, taken.get())
-    for first in code.range(cloud.count, SCAN_POINTS):
-        for extra in range(0, SCAN_POINTS, schedule.real_lanes):
-            code.store(distances + (first + extra) * 4, filled(schedule.reals, INFINITY))
+    code.call(sort_into_blocks, cloud, blocks)
+    for first in code.range(block_count * BLOCK_POINTS, lanes):
+        code.store(distances + first * 4, filled(schedule.reals, INFINITY))
+    for block in code.range(round_up(block_count, BLOCK_GROUP)):
+        code.store(
+            largest + block * 4, tirx.Select(block < block_count, filled("float32", INFINITY), filled("float32", -1))
+        )
+
+    def vectors(dtype: str, array: Pointer, first: Expr, length: int) -> list[Expr]:
+        return [code.load(dtype, array + (first + extra) * 4) for extra in range(0, length, lanes)]
+
     for position in code.range(count - 1):
         centre = cloud.point(code, taken.get())
-        taken.set(_first_extreme(code, cloud, centre, distances, schedule.maximum, keep_smaller=True))
+        for group in code.range(block_count, BLOCK_GROUP):
+            bounds = zip(
+                blocks.least_squared_distances(code, group, centre),
+                vectors(schedule.reals, largest, group, BLOCK_GROUP),
+                strict=True,
+            )
+            for block in true_lanes(code, [bound < most for bound, most in bounds], group):
+                first = block * BLOCK_POINTS
+                fresh = blocks.points.squared_distances(code, first, BLOCK_POINTS, centre)
+                kept = [
+                    code.let(value)
+                    for value in map(schedule.minimum, fresh, vectors(schedule.reals, distances, first, BLOCK_POINTS))
+                ]
+                for number, value in enumerate(kept):
+                    code.store(distances + (first + number * lanes) * 4, value)
+                code.store(largest + block * 4, code.reduce_lanes(schedule.maximum, fold(schedule.maximum, kept)))
+
+        best = code.register(filled(schedule.reals, 0))
+        for group in code.range(block_count, BLOCK_GROUP):
+            best.update(schedule.maximum, fold(schedule.maximum, vectors(schedule.reals, largest, group, BLOCK_GROUP)))
+        target = splat(code.reduce_lanes(schedule.maximum, best.get()), lanes)
+        last = code.let(splat(cast("int32", cloud.count - 1), lanes))
+        lowest = code.register(last)
+        for group in code.range(block_count, BLOCK_GROUP):
+            ties = [tirx.EQ(most, target) for most in vectors(schedule.reals, largest, group, BLOCK_GROUP)]
+            for block in true_lanes(code, ties, group):
+                values = vectors(schedule.reals, distances, block * BLOCK_POINTS, BLOCK_POINTS)
+                origins = vectors(integers, blocks.origins, block * BLOCK_POINTS, BLOCK_POINTS)
+                found = [tirx.Select(tirx.EQ(v, target), index, last) for v, index in zip(values, origins, strict=True)]
+                lowest.update(tirx.Min, fold(tirx.Min, found))
+        taken.set(cast(code.index, code.reduce_lanes(tirx.Min, lowest.get())))
         code.store_index(output, position + 1, taken.get())
 
 
@@ -61,7 +113,7 @@ def ball_query(code: Builder, cloud: Columns, centres: Table, radius_squared: fl
     limit = filled(code.schedule.reals, radius_squared)
     wanted = output.channels
     hits = code.take_scratch((wanted + SCAN_POINTS) * 4)
-    distances = _distance_scratch(code)
+    distances = point_scratch(code)
     for row in code.range(rows):
         centre = load_point(code, centres, row)
         found, block = code.register(0), code.register(0)
@@ -95,7 +147,7 @@ def distance_field(
     lanes, size = schedule.real_lanes, schedule.vector_bytes
     stride = 4 * cloud.channels
     hits, near = (
-        code.take_scratch(SCAN_POINTS * 4, per_point=4),
+        point_scratch(code),
         code.take_scratch(SCAN_POINTS * stride, per_point=stride),
     )
     limit = filled(schedule.reals, reach_squared)
@@ -128,19 +180,14 @@ def distance_field(
                 code.store(output.row(code, row) + (first + number) * size, root)
 
 
-def _distance_scratch(code: Builder) -> Pointer:
-    return code.take_scratch(SCAN_POINTS * 4, per_point=4)
-
-
 def _first_extreme(
     code: Builder,
     cloud: Columns,
     centre: Sequence[Expr],
     distances: Pointer,
     extreme: Callable[[Expr, Expr], Expr],
-    keep_smaller: bool = False,
 ) -> Expr:
-    """Store each point's distance from the centre, or the stored one if smaller. Return the first that is extreme."""
+    """Store each point's distance from the centre, and return the first point at the extreme one."""
     schedule = code.schedule
     lanes = schedule.real_lanes
     sweep = SWEEP_VECTORS * lanes
@@ -148,10 +195,7 @@ def _first_extreme(
     for first in code.range(cloud.count, sweep):
         values = cloud.squared_distances(code, first, sweep, centre)
         for number, value in enumerate(values):
-            slot = distances + (first + number * lanes) * 4
-            if keep_smaller:
-                values[number] = code.let(schedule.minimum(value, code.load(schedule.reals, slot)))
-            code.store(slot, values[number])
+            code.store(distances + (first + number * lanes) * 4, value)
         best.update(extreme, fold(extreme, values))
     target = splat(code.reduce_lanes(extreme, best.get()), lanes)
 

@@ -15,12 +15,18 @@ from poem_compile.rows import CLOUD, Rows, attribute, channels_of, rows_of
 
 
 def split_products(graph: ir.Graph) -> None:
-    rewrite(graph, _split_bit_product, _split_real_product, _pool_before_adding)
+    rewrite(graph, _split_bit_product, _split_real_product, _collect_terms, _pool_before_adding)
 
 
 def _input_ranges(parts: list[ir.Value]) -> list[np.ndarray]:
     ends = np.cumsum([channels_of(part) for part in parts])
     return np.split(np.arange(ends[-1]), ends[:-1])
+
+
+def _ungrouped(value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
+    """The rows that a value on edges was grouped from and the index that chose them, or the value and None."""
+    group = edge_group(value)
+    return (inputs_of(group)[0], inputs_of(group)[1]) if group else (value, None)
 
 
 def _split_bit_product(node: ir.Node, tape: Tape) -> ir.Value | None:
@@ -29,7 +35,7 @@ def _split_bit_product(node: ir.Node, tape: Tape) -> ir.Value | None:
     rows, positive = rows_of(node.outputs[0]), attribute(node, "positive")
     shares: dict[tuple[Rows, ir.Value | None], list[tuple[ir.Value, np.ndarray]]] = {}
     for part, inputs in zip(inputs_of(node), _input_ranges(inputs_of(node)), strict=True):
-        source, index = inputs_of(group) if (group := edge_group(part)) else (part, None)
+        source, index = _ungrouped(part)
         shares.setdefault((rows_of(source), index), []).append((source, inputs))
 
     def product(share: list[tuple[ir.Value, np.ndarray]], addends: list[ir.Value], at: Rows) -> ir.Value:
@@ -87,6 +93,42 @@ def _split_real_product(node: ir.Node, tape: Tape) -> ir.Value | None:
         shares.append(product(tape.concat([part for part, _ in own]), weights[np.concatenate([i for _, i in own])]))
     shares.sort(key=lambda share: (len(rows_of(share)), rows_of(share) != CLOUD))
     return reduce(lambda a, b: tape.apply("Add", a, b), shares)
+
+
+def _signed_terms(value: ir.Value, positive: bool = True) -> list[tuple[ir.Value, bool]]:
+    """The terms of a sum, through every partial sum on the same rows that nothing else reads."""
+    node = value.producer()
+    assert node is not None
+    terms = []
+    for term, sign in zip(inputs_of(node), (positive, positive == (node.op_type == "Add")), strict=True):
+        inner = made_by(term, "Add", "Sub") and used_once(term) and term.shape == value.shape
+        terms += _signed_terms(term, sign) if inner else [(term, sign)]
+    return terms
+
+
+def _collect_terms(node: ir.Node, tape: Tape) -> ir.Value | None:
+    """In a sum on edges, add the neighbour's terms before grouping them, and the centre's before broadcasting them."""
+    total = node.outputs[0]
+    if node.op_type not in ("Add", "Sub") or len(rows_of(total)) < 2:
+        return None
+    terms = _signed_terms(total)
+    shares: dict[tuple[Rows, ir.Value | None], list[tuple[ir.Value, bool]]] = {}
+    for term, positive in terms:
+        source, index = _ungrouped(term)
+        shares.setdefault((rows_of(source), index), []).append((source, positive))
+    # Constants stay where they are, since thresholds are folded from them step by step.
+    constant = any(term.const_value is not None for term, _ in terms)
+    if constant or all(len(share) == 1 or len(at) == 2 for (at, _), share in shares.items()):
+        return None
+
+    def add(a: tuple[ir.Value, bool], b: tuple[ir.Value, bool]) -> tuple[ir.Value, bool]:
+        return tape.apply("Add" if a[1] == b[1] else "Sub", a[0], b[0]), a[1]
+
+    sums = []
+    for (_, index), share in shares.items():
+        value, positive = reduce(add, share)
+        sums.append((value if index is None else tape.group(value, index), positive))
+    return reduce(add, sums)[0]  # the first term of a sum is always added
 
 
 def _pool_before_adding(node: ir.Node, tape: Tape) -> ir.Value | None:
