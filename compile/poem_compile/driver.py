@@ -22,16 +22,19 @@ if TYPE_CHECKING:
     from poem_compile.program import Program
 
 
-def compile(model: Any, target: str = "host", *, name: str | None = None, strict: bool = False) -> Linked:
+def compile(
+    model: Any, target: str = "host", *, name: str | None = None, strict: bool = False, example: Any = None
+) -> Linked:
     """Compile a PyTorch module, a checkpoint, a pretrained name, an `.onnx` file or a `ModelProto`.
 
     The result has `save(path)` and `save_standalone(folder)`. `name` goes into the C names, as in `poem_NAME_run`.
-    With `strict`, a layer that looks binary but has to run in float is an error.
+    With `strict`, a layer that looks binary but has to run in float is an error. `example` is an input batch for a
+    module whose input cannot be guessed.
     """
     targets.find(target)
     from poem_compile.frontend import Imported, import_onnx
 
-    imported = model if isinstance(model, Imported) else import_onnx(to_onnx(model))
+    imported = model if isinstance(model, Imported) else import_onnx(to_onnx(model, example))
     program = generate(imported, target, name)
     unpacked = [f"{layer.name} ({layer.reason})" for layer in program.layers if layer.reason]
     if strict and unpacked:
@@ -39,7 +42,7 @@ def compile(model: Any, target: str = "host", *, name: str | None = None, strict
     return package(program, imported, target)
 
 
-def to_onnx(model: Any) -> ModelProto | Path:
+def to_onnx(model: Any, example: Any = None) -> ModelProto | Path:
     """Anything that `compile` takes, as ONNX. PyTorch is imported only for a module, a checkpoint or a name."""
     from onnx import ModelProto
 
@@ -53,11 +56,10 @@ def to_onnx(model: Any) -> ModelProto | Path:
     import torch
 
     import poem_models
-    import poem_models.export
 
     if not named and not isinstance(model, torch.nn.Module):
         raise PoemError(f"expected a PyTorch module, a ModelProto, a path or a name, found {type(model).__name__}")
-    return poem_models.export.to_onnx(poem_models.load(model) if named else model)
+    return poem_models.to_onnx(poem_models.load(model) if named else model, example)
 
 
 def generate(imported: Imported, target: str = "host", name: str | None = None) -> Program:

@@ -80,7 +80,7 @@ def _product(x: Reals, matrix: Reals, error: float) -> NDArray[np.float64]:
     flat = x.reshape(-1, x.shape[-1])
     result = flat.astype(np.float64) @ matrix.astype(np.float64)
     sizes = np.abs(flat)
-    # Kernels count a 1-bit product exactly. Elsewhere the direction depends on the channel alone, so equal rows stay so.
+    # Kernels count a 1-bit product exactly. The direction depends on the channel alone, so equal rows stay equal.
     if error and not (((sizes == 1) | (sizes == 0)).all() and not np.ptp(np.abs(matrix), axis=0).any()):
         result += error * (sizes @ np.abs(matrix)) * np.random.RandomState(0).choice((-1, 1), matrix.shape[1])
     return result.reshape(*x.shape[:-1], -1)
