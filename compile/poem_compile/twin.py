@@ -36,15 +36,15 @@ def open_session(model: onnx.ModelProto, optimised: bool = True) -> Any:
 
 
 def time_float_twin(layers: Sequence[Layer], points: int) -> float:
-    """The median latency on one thread, in milliseconds."""
+    """The median on one thread, in milliseconds of CPU time, so that a busy machine cannot slow the twin."""
     model, feeds = float_twin(layers, points)
     session = open_session(model)
     session.run(None, feeds)
     times: list[float] = []
     while len(times) < FEWEST_RUNS or sum(times) < SECONDS:
-        start = time.perf_counter()
+        start = time.thread_time()
         session.run(None, feeds)
-        times.append(time.perf_counter() - start)
+        times.append(time.thread_time() - start)
     return 1e3 * statistics.median(times)
 
 

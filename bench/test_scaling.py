@@ -1,0 +1,49 @@
+"""How our own time changes with the point count, the data and the threads."""
+
+import pytest
+
+from poem_runtime.artifact import read
+from speed.artifacts import CLASSIFIERS, SUBJECTS, compiled, ours, source, weights_of
+from speed.clouds import clouds, source_of
+
+SIZES = (1024, 64, 16_384)
+# These search every pair of points, or write 50 numbers for each, which is too slow or too large for a quick suite.
+STREAMING = ("pointnet", "pointnet-lite", "pointnet2", "pointnet2-msg")
+
+
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_sizes_and_threads(name, timed):
+    subject, model = SUBJECTS[name], source(name)
+    manifest = read(compiled(model)).manifest
+    contenders = {
+        f"{points:,} points": ours(model, subject.clouds(points, count=16 if points <= 1024 else 4))
+        for points in SIZES
+        if points <= manifest.max_points
+    }
+    contenders["1,024 points, two threads"] = two = ours(model, subject.clouds(1024, count=16), threads=2)
+    assert two.first_answer().tobytes() == contenders["1,024 points"].first_answer().tobytes()
+    result = timed(contenders, 0.3, weights=weights_of(name), clouds=source_of(subject.data))
+    if name in ("pointnet2", "pointnet2-msg", "dgcnn"):
+        result.at_least(1.7, "two threads over one", result.speed_up(["1,024 points"], "1,024 points, two threads"))
+    result.conclude()
+
+
+@pytest.mark.parametrize("name", STREAMING)
+def test_a_million_points(name, timed):
+    model, sizes = source(name), (100_000, 1_000_000)
+    contenders = {f"{points:,} points": ours(model, clouds(points=points, count=1)) for points in sizes}
+    arenas = [read(compiled(model)).manifest.arena.size(points, 1) for points in sizes]
+    result = timed(contenders, 0.3, weights=weights_of(name), clouds=source_of("modelnet40"), arena_bytes=arenas)
+    if name == "pointnet":
+        result.at_most(12, "time for ten times the points", result.speed_up(["1,000,000 points"], "100,000 points"))
+        result.at_most(2, "working memory, MB", arenas[1] / 1e6)
+    result.conclude()
+
+
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_kinds_of_data(name, timed):
+    """The last row is the worst case for the shortcuts."""
+    contenders = {source_of(data): ours(source(name), clouds(data)) for data in ("modelnet40", "sydney", "scans")}
+    contenders["uniform"] = ours(source(name), clouds("uniform"))
+    contenders["uniform, untrained"] = ours(source(name, "untrained"), clouds("uniform"))
+    timed(contenders, 0.3, weights=weights_of(name))
