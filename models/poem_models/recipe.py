@@ -12,7 +12,6 @@ RECONSTRUCTION = 0.001
 EM = 0.01
 
 _WARM_UP = 0.1
-_FEW_POINTS_SHARE = 0.8  # of the steps before all points are used; the rest take the geometric mean of the counts
 
 
 def _setting(default: Any, meaning: str, least: float = 0, most: float = math.inf, choices: Any = None) -> Any:
@@ -25,6 +24,7 @@ class Recipe:
     points: int = _setting(1024, "points in a cloud at the end of training, and when deployed", 1)
     first_points: int = _setting(256, "points in a cloud at the start, when fewer are quicker", 1)
     all_points_from: float = _setting(0.93, "the share of the steps after which clouds have all their points", 0, 1)
+    first_points_share: float = _setting(0.8, "of the steps before that; the rest take a count in between", 0, 1)
     batch: int = _setting(64, "clouds in a step, over all processes", 2)
     epoch_clouds: int = _setting(0, "clouds drawn for each epoch; 0 is all of them")
     learning_rate: float = _setting(0.008, "Adam's peak rate")
@@ -62,6 +62,6 @@ class Recipe:
     def points_at(self, progress: float) -> int:
         """Few points are quick, but a maximum grows with the count, so the run must end on the deployed one."""
         first = min(self.first_points, self.points)
-        if progress < _FEW_POINTS_SHARE * self.all_points_from:
+        if progress < self.first_points_share * self.all_points_from:
             return first
         return math.isqrt(first * self.points) if progress < self.all_points_from else self.points
