@@ -6,14 +6,18 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
+import torch
+from torch import nn
 
 import poem_compile
+import poem_models
 import poem_runtime
 from foreign_networks import clouds, parsed
 from poem_cli.main import main
 from poem_compile.compare import compare
 from poem_compile.frontend import import_onnx
 from poem_compile.twin import float_twin, open_session
+from poem_models.geometry import ball_query, farthest_points, group, nearest
 from poem_runtime.errors import PoemError
 
 CLOUDS = clouds((3, 60, 3))
@@ -123,3 +127,53 @@ def test_the_float_twin_has_the_artifacts_products(model):
         (5, 70),
     ]
     assert [array.shape for array in open_session(twin).run(None, feeds)] == [(1, 5, 1)]
+
+
+class Neighbourhoods(nn.Module):
+    """Signs before a grouping, on the edges of partly empty balls, and after a search among real features."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.edge = nn.Linear(3, 12), nn.Linear(3, 9)
+        self.first, self.second = torch.randn(21, 16).sign(), torch.randn(12, 10).sign()
+
+    def forward(self, xyz):
+        def sign(x):
+            return torch.where(x > 0, 1.0, -1.0)
+
+        features = self.embed(xyz)
+        centres = group(xyz, farthest_points(xyz, 7))
+        ball = ball_query(xyz, centres, 0.8, 6)
+        edges = torch.cat([self.edge(group(xyz, ball) - centres[:, :, None]), group(features, ball)], 3)
+        near = group(features, nearest(features, features, 4)) - features[:, :, None]
+        return torch.cat([(sign(edges) @ self.first).amax((1, 2)), (sign(near) @ self.second).mean((1, 2))], 1)
+
+
+def test_edges_and_neighbours():
+    torch.manual_seed(0)
+    source = poem_models.to_onnx(Neighbourhoods())
+    model = poem_runtime.load(poem_compile.compile(source))
+    # On a grid many distances are equal, and the two searches round them differently.
+    comparison = compare(model, source, np.round(CLOUDS * 4) / 4)
+    assert {(finding.unit, finding.compared // 3) for finding in comparison.findings} == {
+        ("bits", 7 * 6 * 21),
+        ("neighbours", 60 * 4),
+        ("bits", 60 * 4 * 12),
+        ("outputs", 26),
+    }
+    assert not comparison.fault, comparison.summary()
+
+    (bias,) = (tensor for tensor in source.graph.initializer if tensor.name == "embed.bias")
+    bias.raw_data = (onnx.numpy_helper.to_array(bias) + 0.5).tobytes()
+    assert compare(model, source, CLOUDS).first_fault.compared == 3 * 7 * 6 * 21
+
+
+def test_a_flip_of_a_sign_that_no_kernel_reports_sets_its_cloud_aside():
+    def shifted(bias):
+        return parsed("a = Add(x, b)  s = Sign(a)  y = MatMul(s, w1)", "float[B, N, 3] x", b=[bias], **PARAMETERS)
+
+    model, points = poem_runtime.load(poem_compile.compile(shifted(1e-7))), CLOUDS.copy()
+    points[0, 0, 0] = 0
+    comparison = compare(model, shifted(-1e-7), points)
+    assert (comparison.clouds, comparison.set_aside, comparison.fault) == (2, 1, False)
+    assert compare(model, shifted(-0.1), points).fault

@@ -6,8 +6,11 @@ belongs to the layer that shows it, and its distance from the threshold tells ro
 """
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import reduce
+from itertools import zip_longest
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -16,13 +19,13 @@ from numpy.typing import NDArray
 
 from poem_compile import rows
 from poem_compile.compare.findings import OUTPUT_ROUNDING, ROUNDING, Comparison, Finding
-from poem_compile.compare.sites import Neighbours, Signs, Site, scale_of
+from poem_compile.compare.sites import Neighbours, Signs, Site, nearly_flips, scale_of
 from poem_compile.compare.steered import SteeredModel
 from poem_compile.frontend import Imported, import_onnx
-from poem_compile.layers import name_layers
+from poem_compile.layers import count_layers, name_layers
 from poem_runtime.errors import PoemError
 from poem_runtime.model import Model
-from poem_runtime.records import Tap
+from poem_runtime.records import Layer, Tap
 
 __all__ = ["Comparison", "compare"]
 
@@ -36,29 +39,54 @@ def compare(
     categories: Sequence[int] | NDArray[Any] | None = None,
 ) -> Comparison:
     """Compare on (clouds, points, channels), whatever the graph's own layout."""
+    if not len(clouds):
+        raise PoemError("there are no clouds to compare on")
     imported = import_onnx(source)
     name_layers(imported.graph)
     sites = _sites(model, imported)
-    steered = SteeredModel(imported, [site.tensor for site in sites], [v for site in sites for v in site.watched])
-    output = Finding("output", str(imported.model.graph.outputs[0].name), "outputs", OUTPUT_ROUNDING)
+    reported = {site.value for site in sites}
+    signs = (node for node in imported.graph if node.op_type == "Sign" and node.outputs[0] not in reported)
+    unreported = [margin for node in signs for margin in node.inputs if margin is not None]
+    watched = [*unreported, *(value for site in sites for value in site.watched)]
+    steered = SteeredModel(imported, [site.tensor for site in sites], watched)
+
+    clear, doubtful = [], []
     for number, cloud in enumerate(np.asarray(clouds, np.float32)):
-        category = None if categories is None else int(categories[number])
-        found, trace = model.trace(cloud, category)
-        for site in sites:
-            site.start(trace, steered.shape_of(site.value, len(cloud)))
-        # Bits that were computed before a grouping can be placed only once its index is known, which in turn may
-        # depend on earlier bits. Each run settles at least one more layer.
-        for _ in range(len(sites) + 1):
-            expected = steered.run(cloud, category or 0, {site.tensor: site.given() for site in sites})
-            if not sum(site.follow_indices(steered) for site in sites):
-                break
-        for site in sites:
-            site.judge(steered)
-        found = imported.output_layout.from_rows(found[None], False).reshape(-1)
-        with np.errstate(invalid="ignore"):
-            different = (found != expected) & ~(np.isnan(found) & np.isnan(expected))
-            output.record(found.size, np.abs(found - expected)[different], scale_of(expected))
-    return Comparison(len(clouds), (*(site.finding for site in sites), output))
+        findings = _on_cloud(model, imported, steered, sites, cloud, None if categories is None else categories[number])
+        faulty = any(finding.verdict == "fault" for finding in findings)
+        in_doubt = faulty and any(nearly_flips(steered.table(margin)) for margin in unreported)
+        (doubtful if in_doubt else clear).append(findings)
+    # A sign that no kernel reports cannot be steered, so its rounding flip looks like a fault further on. Such flips
+    # are rare: if half the clouds seem to have one, it is a fault after all.
+    if len(doubtful) >= len(clear):
+        clear, doubtful = clear + doubtful, []
+    return Comparison(len(clear), tuple(reduce(add, layer) for layer in zip(*clear, strict=True)), len(doubtful))
+
+
+def _on_cloud(
+    model: Model,
+    imported: Imported,
+    steered: SteeredModel,
+    sites: list[Site],
+    cloud: NDArray[Any],
+    category: int | None,
+) -> list[Finding]:
+    found, trace = model.trace(cloud, category)
+    for site in sites:
+        site.start(trace, steered.shape_of(site.value, len(cloud)))
+    # Bits that were computed before a grouping can be placed only once its index is known, which in turn may depend
+    # on earlier bits. Each run settles at least one more layer.
+    for _ in range(len(sites) + 1):
+        expected = steered.run(cloud, category or 0, {site.tensor: site.given() for site in sites})
+        if not sum(site.follow_indices(steered) for site in sites):
+            break
+    found = imported.output_layout.from_rows(found[None], False).reshape(-1)
+    if found.size != expected.size:
+        raise PoemError(f"{ANOTHER_MODEL}: this one gives {expected.size:,} numbers for a cloud, not {found.size:,}")
+    different = (found != expected) & ~(np.isnan(found) & np.isnan(expected))
+    output = Finding("output", str(imported.model.graph.outputs[0].name), "outputs", OUTPUT_ROUNDING)
+    output = output.measured(found.size, np.abs(found[different] - expected[different]), scale_of(expected))
+    return [*(site.judge(steered) for site in sites), output]
 
 
 def _sites(model: Model, imported: Imported) -> list[Site]:
@@ -66,6 +94,10 @@ def _sites(model: Model, imported: Imported) -> list[Site]:
     widths = tuple(rows.channels_of(value) for value in (imported.graph.inputs[0], imported.graph.outputs[0]))
     if widths != (manifest.input_channels, manifest.output_channels):
         raise PoemError(f"{ANOTHER_MODEL}: this one maps {widths[0]} channels to {widths[1]}")
+    layers = count_layers(imported.graph, Counter())
+    for ours, theirs in zip_longest(map(_outline, manifest.layers), map(_outline, layers), fillvalue="no layer"):
+        if ours != theirs:
+            raise PoemError(f"{ANOTHER_MODEL}: it has {ours} where this one has {theirs}")
     taps: dict[str, dict[int, Tap]] = defaultdict(dict)
     for number, kernel in enumerate(manifest.kernels):
         if kernel.tap:
@@ -75,10 +107,6 @@ def _sites(model: Model, imported: Imported) -> list[Site]:
     for name, tap in ((name, tap) for name, group in taps.items() for tap in group.values()):
         if name not in nodes or (tap.index and tap.index not in nodes):
             raise PoemError(f"{ANOTHER_MODEL}: this one has no signs or neighbours named {name!r}")
-        if nodes[name].op_type == "Sign" and tap.first_channel + tap.channels > rows.channels_of(
-            nodes[name].outputs[0]
-        ):
-            raise PoemError(f"{ANOTHER_MODEL}: this one has fewer channels in {name!r}")
 
     counts_exactly = _counts_exactly(imported, {layer.name for layer in manifest.layers if layer.packed})
     sites: list[Site] = []
@@ -98,6 +126,10 @@ def _sites(model: Model, imported: Imported) -> list[Site]:
             signs.factor = scaling.inputs[1].const_value.numpy()  # type: ignore[union-attr]
         sites.append(signs)
     return sites
+
+
+def _outline(layer: Layer) -> str:
+    return f"{layer.name} ({layer.inputs} to {layer.outputs}, {layer.multiply_adds.at(1):,} operations for one point)"
 
 
 def _counts_exactly(imported: Imported, packed: set[str]) -> bool:

@@ -1,7 +1,7 @@
 """What a comparison found, as data and as text."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 # can magnify that. One count in a 1-bit layer is at least 1e-2.
 ROUNDING = 1e-4
 OUTPUT_ROUNDING = 1e-3
+LIKELY_ROUNDING = 1e-6
 
 Verdict = Literal["same", "rounding", "fault"]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Finding:
-    """The differences at one tensor, over all the clouds."""
+    """The differences at one tensor."""
 
     layer: str
     tensor: str
@@ -28,12 +29,22 @@ class Finding:
     distance: float = 0.0  # the largest, from a flipped bit's threshold or from the expected value
     relative_distance: float = 0.0
 
-    def record(self, compared: int, distances: NDArray[Any], scale: NDArray[Any] | float) -> None:
+    def measured(self, compared: int, distances: NDArray[Any], scale: NDArray[Any] | float) -> "Finding":
+        """This finding with more differences added, each given by its distance."""
         distances = np.nan_to_num(distances, nan=np.inf, posinf=np.inf)
-        self.compared += compared
-        self.different += distances.size
-        self.distance = max(self.distance, float(distances.max(initial=0)))
-        self.relative_distance = max(self.relative_distance, float((distances / scale).max(initial=0)))
+        largest, relative = float(distances.max(initial=0)), float((distances / scale).max(initial=0))
+        return self + replace(
+            self, compared=compared, different=distances.size, distance=largest, relative_distance=relative
+        )
+
+    def __add__(self, other: "Finding") -> "Finding":
+        return replace(
+            self,
+            compared=self.compared + other.compared,
+            different=self.different + other.different,
+            distance=max(self.distance, other.distance),
+            relative_distance=max(self.relative_distance, other.relative_distance),
+        )
 
     @property
     def verdict(self) -> Verdict:
@@ -59,6 +70,7 @@ class Finding:
 class Comparison:
     clouds: int
     findings: tuple[Finding, ...]  # in the network's order, ending with its output
+    set_aside: int = 0  # further clouds, on which a sign that no kernel reports may have flipped by rounding
 
     @property
     def fault(self) -> bool:
@@ -81,6 +93,8 @@ class Comparison:
         lines = [f"compared {bits:,} bits and the output with ONNX Runtime on {self.clouds} clouds"]
         lines += [f"  {finding.verdict:8}  {finding.sentence()}" for finding in layers if finding.different]
         lines += [f"  {output.verdict:8}  {output.sentence()}"] if output.different else []
+        if self.set_aside:
+            lines.append(f"  set aside {self.set_aside} more: a sign that no kernel reports was within rounding of 0")
         if fault := self.first_fault:
             lines.append(f"FAULT, first in {fault.layer}: rounding cannot explain the difference")
         elif first := self.first_difference:
@@ -96,6 +110,7 @@ class Comparison:
         return {
             "fault": self.fault,
             "clouds": self.clouds,
+            "set_aside": self.set_aside,
             "first_difference": first and first.layer,
             "first_fault": fault and fault.layer,
             "layers": [finding.to_json() for finding in self.findings],

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from poem_compile.compare.findings import Finding
+from poem_compile.compare.findings import LIKELY_ROUNDING, Finding
 from poem_compile.compare.steered import SteeredModel, Table
 from poem_runtime.records import Tap
 
@@ -17,6 +17,16 @@ Traced = tuple[NDArray[np.uint8], NDArray[np.bool_]]
 def scale_of(values: NDArray[Any]) -> float:
     """The root mean square, never 0."""
     return float(np.sqrt(np.square(values[np.isfinite(values)], dtype=np.float64).sum() / values.size)) or 1.0
+
+
+def _channel_scales(margins: Table) -> NDArray[Any]:
+    """A channel of one row says nothing of its own range, so the layer's is a floor."""
+    return np.maximum(np.abs(margins).max(axis=(0, 1)), scale_of(margins))
+
+
+def nearly_flips(margins: Table) -> bool:
+    """Exact zeros do not count: they come from counts or from a ReLU, and every implementation finds them."""
+    return bool(((margins != 0) & (np.abs(margins) <= LIKELY_ROUNDING * _channel_scales(margins))).any())
 
 
 class Site(ABC):
@@ -39,8 +49,8 @@ class Site(ABC):
         return False
 
     @abstractmethod
-    def judge(self, steered: SteeredModel) -> None:
-        """Record where the artifact differs from the last run."""
+    def judge(self, steered: SteeredModel) -> Finding:
+        """Where the artifact differs from the last run."""
 
 
 class Neighbours(Site):
@@ -48,12 +58,14 @@ class Neighbours(Site):
         (number,) = self.taps
         return np.ascontiguousarray(self.trace[number][0]).view("<i4")[:, : self.shape[1], None].astype(np.float64)
 
-    def judge(self, steered: SteeredModel) -> None:
+    def judge(self, steered: SteeredModel) -> Finding:
         reference, queries = (steered.table(value)[:, 0].astype(np.float64) for value in self.operands)
         found, expected = (table[..., 0].astype(np.intp) for table in (self.given(), steered.table(self.value)))
         centres = np.nonzero(found != expected)[0]
         squares = [np.square(reference[x[found != expected]] - queries[centres]).sum(axis=1) for x in (found, expected)]
-        self.finding.record(found.size, np.abs(squares[0] - squares[1]), scale_of(np.square(reference).sum(axis=1)))
+        return self.finding.measured(
+            found.size, np.abs(squares[0] - squares[1]), scale_of(np.square(reference).sum(axis=1))
+        )
 
 
 class Signs(Site):
@@ -99,10 +111,11 @@ class Signs(Site):
         with np.errstate(invalid="ignore"):
             return total / planes * self.factor
 
-    def judge(self, steered: SteeredModel) -> None:
+    def judge(self, steered: SteeredModel) -> Finding:
         margins = np.broadcast_to(steered.table(self.operands[0]), self.shape)
-        scale = np.maximum(np.abs(margins).max(axis=(0, 1)), scale_of(margins))
+        finding, scale = self.finding, _channel_scales(margins)
         for tap, channels, bits in self._planes():
             margin = margins[: bits.shape[0], : bits.shape[1], channels]
             flipped = bits != (margin >= 0 if tap.zero_is_positive else margin > 0)
-            self.finding.record(flipped.size, np.abs(margin[flipped]), scale[channels][np.nonzero(flipped)[2]])
+            finding = finding.measured(flipped.size, np.abs(margin[flipped]), scale[channels][np.nonzero(flipped)[2]])
+        return finding
