@@ -53,6 +53,9 @@ def geometry():
     local = net.pool(net.unit(net.unit(net.concat(offsets, net.group(features, ball)), 40), 70))
     closest = net.search("Nearest", [centres, xyz], (rows.POINTS, 3))
     results = [net.pool(net.group(local, closest))]
+    wide_ball = net.search("BallQuery", [xyz, xyz], (rows.POINTS, 21), radius=0.7)
+    steps = net.real(net.apply("Sub", net.group(features, wide_ball), features), 50)
+    results.append(net.pool(net.unit(net.unit(steps, 64), 99)))
     for searched in (features, net.sign(features)):
         near = net.search("Nearest", [searched, searched], (rows.POINTS, 8))
         edges = net.concat(net.apply("Sub", net.group(features, near), features), features)

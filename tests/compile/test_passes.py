@@ -166,3 +166,12 @@ def test_a_mean_over_a_ball_keeps_its_padding():
     ball = net.search("BallQuery", [net.points, net.points], (rows.POINTS, 6), radius=0.5)
     graph, _ = optimised(net, net.pool(net.group(net.points, ball), "mean"))
     assert not Plan(graph).stages[-1].steps[-2].skips_padding
+
+
+@pytest.mark.parametrize(("inputs", "skipped"), [(64, 1), (65, 0)])
+def test_repeated_edges_are_skipped_only_where_their_bits_fit_a_word(inputs, skipped):
+    net = Sketch()
+    ball = net.search("BallQuery", [net.points, net.points], (rows.POINTS, 6), radius=0.5)
+    offsets = net.apply("Sub", net.group(net.points, ball), net.points)
+    graph, _ = optimised(net, net.pool(net.unit(net.unit(net.real(offsets, inputs), 64), 128)))
+    assert len(nodes(graph, "Distinct")) == len(nodes(graph, "Recall")) == skipped

@@ -120,7 +120,7 @@ class StageWriter:
             most = edges_per_trip(loop.neighbours)
             run = replace(site, rows=rows, most_rows=most, loop=loop, lists=lists, first_centre=first, centres=centres)
             for node in loop.nodes:
-                self._write_kernel(run, node)
+                self._write_kernel(run.among_new_rows(node.meta["distinct"]) if "distinct" in node.meta else run, node)
 
     def _write_kernel(self, site: Site, node: ir.Node) -> None:
         code, value = self._code, node.outputs[0]

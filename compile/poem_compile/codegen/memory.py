@@ -9,6 +9,7 @@ from poem_compile.codegen.stages import EdgeLoop, Stage, is_edges, reads
 from poem_compile.kernels.builder import CACHE_LINE, Size
 from poem_compile.kernels.columns import column_bytes_per_point
 from poem_compile.kernels.least_mismatches import state_sizes
+from poem_compile.kernels.repeats import KEPT_RESULTS, Cache
 from poem_compile.kernels.tables import BITS, LANE_GRANULE, ROW_GRANULE, TILE_ROWS, row_bytes
 from poem_compile.kernels.vectors import round_up
 from poem_compile.passes.rewriting import inputs_of, made_by
@@ -77,7 +78,7 @@ def place_shared(stages: list[Stage], stored: set[ir.Value]) -> Placement:
 
 
 def place_private(stage: Stage, stored: set[ir.Value]) -> Placement:
-    """One thread's tiles in a stage. Keys are values, (loop, value) for edges, (loop, number) for lists, and nodes."""
+    """One thread's tiles in a stage. Keys are values, (loop, value) for edges, and (loop or node, number) for lists."""
     buffers: dict[Hashable, Buffer] = {}
 
     def use(key: Hashable, size: int, first: int, last: int) -> None:
@@ -94,15 +95,26 @@ def place_private(stage: Stage, stored: set[ir.Value]) -> Placement:
                 use((step, number), 4 * edge_list_bytes(step), *span)
         for node in nodes:
             for value in _touched(node):
+                if made_by(value, "Store", "Recall"):
+                    continue
                 if isinstance(step, EdgeLoop) and is_edges(value):
                     use((step, value), stride_of(value) * edges_per_trip(step.neighbours), time, time)
-                elif value not in stored and not made_by(value, "Store"):
+                elif value not in stored:
                     use(value, stride_of(value) * tile, *span)
-            if node.op_type == "LeastMismatches":
-                widths = [channels_of(part) for part in inputs_of(node)]
-                use(node, sum(state_sizes(widths, channels_of(node.outputs[0]))), 0, len(stage.nodes))
+            for number, size in enumerate(_state_sizes(node, step)):
+                use((node, number), size, 0, len(stage.nodes))
             time += 1
     return place(buffers)
+
+
+def _state_sizes(node: ir.Node, step: ir.Node | EdgeLoop) -> list[int]:
+    """The arrays that a kernel carries from tile to tile."""
+    output = node.outputs[0]
+    if node.op_type == "LeastMismatches":
+        return state_sizes([channels_of(part) for part in inputs_of(node)], channels_of(output))
+    if node.op_type == "Distinct" and isinstance(step, EdgeLoop):
+        return [8, edge_list_bytes(step), edge_list_bytes(step), *Cache.sizes(stride_of(output))]
+    return [KEPT_RESULTS * stride_of(output)] if node.op_type == "Recall" else []
 
 
 def place(buffers: dict[Hashable, Buffer]) -> Placement:

@@ -1,7 +1,6 @@
 """For each operator, how its constants are packed and which kernel is called."""
 
 from collections.abc import Callable
-from itertools import accumulate
 
 import numpy as np
 import onnx_ir as ir
@@ -13,11 +12,12 @@ from poem_compile.kernels.bit_product import Window, bit_product, count_threshol
 from poem_compile.kernels.builder import CACHE_LINE
 from poem_compile.kernels.columns import write_columns
 from poem_compile.kernels.formulas import Cuts, formula
-from poem_compile.kernels.least_mismatches import State, least_mismatches, state_sizes
+from poem_compile.kernels.least_mismatches import State, least_mismatches
 from poem_compile.kernels.nearest import nearest
 from poem_compile.kernels.real_product import real_product
-from poem_compile.kernels.tables import BITS, Panels, Table, into_panels, pack_rows, packed_bytes
-from poem_compile.kernels.vectors import cast, splat
+from poem_compile.kernels.repeats import Cache, distinct_rows
+from poem_compile.kernels.tables import BITS, ELEMENT_BYTES, Panels, Table, into_panels, pack_rows, packed_bytes
+from poem_compile.kernels.vectors import cast, ceil_div, splat
 from poem_compile.passes.rewriting import inputs_of
 from poem_compile.rows import attribute, channels_of, rows_of
 
@@ -113,9 +113,23 @@ def _least_mismatches(site: Site, node: ir.Node, output: Table) -> None:
     inputs = packed_bytes(parts)
     weights = Table(site.constant(node, "weights", lambda: _packed_weights(node, parts)), inputs, BITS, 8 * inputs)
     floors = site.constant(node, "floors", lambda: attribute(node, "floors").astype(output.element))
-    sizes = state_sizes([part.channels for part in parts], output.channels)
-    state = State(*(site.call.private[node] + offset for offset in accumulate(sizes[:-1], initial=0)))
+    counts, unfinished, waiting, *cache = (site.call.private[node, number] for number in range(5))
+    state = State(counts, unfinished, waiting, Cache(*cache))
     site.code.call(least_mismatches, parts, weights, floors, state, output, site.rows, site.earlier, site.later)
+
+
+def _distinct(site: Site, node: ir.Node, output: Table) -> None:
+    (bits,), earlier = site.operands(node), site.code.expression(site.earlier + site.first_centre)
+    site.code.call(distinct_rows, bits, site.edges.slots, site.memo(node), output, site.rows, earlier)
+
+
+def _recall(site: Site, node: ir.Node, output: Table) -> None:
+    """Keep the new rows' counts. The output is a view of all that are kept."""
+    counts, memo = site.operands(node)[0], site.memo(inputs_of(node)[1].producer())
+    kept, new = (site.code.load_index(memo.counts, number) for number in range(2))
+    words = {"element": "float32", "channels": ceil_div(counts.channels * ELEMENT_BYTES[counts.element], 4)}
+    target = output._replace(index=None, **words).from_row(kept)
+    site.code.call(movement.concatenate, (counts._replace(**words),), target, new, False)
 
 
 def _pool(site: Site, node: ir.Node, output: Table) -> None:
@@ -178,6 +192,8 @@ OPERATORS: dict[str, tuple[str, Callable[[Site, ir.Node, Table], None]]] = {
     "BitProduct": ("bit_product", _bit_product),
     "CountThreshold": ("count", _count_threshold),
     "LeastMismatches": ("bit_product_pool", _least_mismatches),
+    "Distinct": ("distinct_rows", _distinct),
+    "Recall": ("keep_results", _recall),
     "Pool": ("pool_neighbours", _pool),
     "Partial": ("pool_rows", _partial),
     "Merge": ("merge_slices", _merge),

@@ -1,7 +1,7 @@
 """Where in a stage a kernel is called, and how its operands are found from there."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +13,7 @@ from poem_compile.codegen.stages import EdgeLoop, Stage, is_edges
 from poem_compile.kernels.builder import Builder, Pointer
 from poem_compile.kernels.columns import Columns
 from poem_compile.kernels.movement import EdgeLists
+from poem_compile.kernels.repeats import Cache, Memo
 from poem_compile.kernels.tables import Table
 from poem_compile.kernels.vectors import Expr
 from poem_compile.passes.rewriting import inputs_of, made_by
@@ -93,11 +94,24 @@ class Site:
 
     def tile(self, value: ir.Value) -> Table:
         """The value's memory, from this site's first row."""
+        if recall := made_by(value, "Recall"):
+            memo = self.memo(inputs_of(recall)[1].producer())
+            return _table(self.call.private[recall, 0], value)._replace(index=memo.numbers)
         if value not in self.call.shared:
             return _table(self.call.private[(self.loop, value) if is_edges(value) else value], value)
         if rows_of(value) == SLICES:
             return self.whole(value).from_row(self.slice)
         return self.whole(value).from_row(0 if rows_of(value)[:1] == CLOUD else self.first)
+
+    def memo(self, distinct: ir.Node | None) -> Memo:
+        counts, numbers, slots, *cache = (self.call.private[distinct, number] for number in range(5))
+        return Memo(counts, numbers, slots, Cache(*cache))
+
+    def among_new_rows(self, distinct: ir.Node | None) -> "Site":
+        """The run of edges, narrowed to those that a Distinct let through."""
+        memo = self.memo(distinct)
+        lists = {index: edges._replace(slots=memo.slots) for index, edges in self.lists.items()}
+        return replace(self, rows=self.code.load_index(memo.counts, 1), lists=lists)
 
     def columns(self, value: ir.Value) -> Columns:
         count = self.code.expression(self.call.row_count(rows_of(value)[0]))

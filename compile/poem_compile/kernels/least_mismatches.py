@@ -10,7 +10,8 @@ from typing import NamedTuple
 from tvm import tirx
 
 from poem_compile.kernels.builder import CACHE_LINE, Builder, Pointer
-from poem_compile.kernels.tables import ELEMENT_BYTES, LANE_GRANULE, TILE_ROWS, Panels, Table, packed_bytes
+from poem_compile.kernels.repeats import Cache, copy_words
+from poem_compile.kernels.tables import ELEMENT_BYTES, TILE_ROWS, Panels, Table, packed_bytes
 from poem_compile.kernels.vectors import (
     Expr,
     cast,
@@ -19,15 +20,10 @@ from poem_compile.kernels.vectors import (
     fold,
     intrinsic,
     lane_numbers,
-    like,
     round_up,
     smaller,
 )
 
-# Rows are remembered in a direct-mapped cache; a collision only costs a repeat.
-SEEN_BITS = 12
-# 2^64 divided by the golden ratio, less 2^63: odd, and its products' high bits depend on every bit below.
-HASH_FACTOR = 0x1E3779B97F4A7C15
 # The words of a row are unrolled, and rows wider than this hardly ever repeat.
 MOST_INPUTS = 1024
 # Past this many points in a block, channels that could have finished earlier cost more than the wider tile saves.
@@ -40,14 +36,12 @@ class State(NamedTuple):
     counts: Pointer  # int32: unfinished channels, waiting rows
     unfinished: Pointer
     waiting: Pointer
-    used: Pointer  # a byte for each slot of `seen`
-    seen: Pointer
+    cache: Cache
 
 
 def state_sizes(widths: list[int], channels: int) -> list[int]:
     row = 8 * sum(ceil_div(width, 64) for width in widths)
-    sizes = [8, 4 * channels + CACHE_LINE, row * (LANE_GRANULE + 1), 1 << SEEN_BITS, row << SEEN_BITS]
-    return [round_up(size, CACHE_LINE) for size in sizes]
+    return [8, 4 * channels + CACHE_LINE, row * (MOST_BLOCK_POINTS + 1), *Cache.sizes(row)]
 
 
 def least_mismatches(
@@ -72,8 +66,8 @@ def least_mismatches(
 
     count = code.register(code.load_index(state.counts, 1))
     for row in code.range(rows):
-        is_new = _remember(code, parts, row, state, waiting.row(code, count.get()), stride)
-        count.add(cast(code.index, is_new))
+        words = copy_words(code, parts, row, waiting.row(code, count.get()))
+        count.add(state.cache.enter(code, words, 0)[0])
         with code.when(count.get() == block):
             code.call(compare_block, waiting, count.get(), vectors, weights, floors, state, output)
             count.set(0)
@@ -92,35 +86,7 @@ def _reset(code: Builder, state: State, output: Table) -> None:
         code.store(state.unfinished + channel * 4, lane_numbers(channel, schedule.real_lanes))
     for byte in code.range(output.channels * ELEMENT_BYTES[output.element], schedule.vector_bytes):
         code.store(output.start + byte, filled(schedule.bytes, 255))
-    for slot in code.range(1 << SEEN_BITS, schedule.vector_bytes):
-        code.store(state.used + slot, filled(schedule.bytes, 0))
-
-
-def _remember(code: Builder, parts: tuple[Table, ...], row: Expr, state: State, target: Pointer, stride: int) -> Expr:
-    """Copy a row to `target` and into the cache, without branches. Return whether the cache lacked it."""
-    words = []
-    for part in parts:
-        start, length = part.row(code, row), ceil_div(part.channels, 8)
-        for byte in range(0, length, 8):
-            word = code.load("uint64", start + byte)
-            if length - byte < 8:
-                word = code.let(word & like(word, (1 << 8 * (length - byte)) - 1))
-            code.store(target + byte, word)
-            words.append(word)
-        target += length
-    mixed = words[0] * like(words[0], HASH_FACTOR)
-    for word in words[1:]:
-        mixed = (mixed ^ word) * like(word, HASH_FACTOR)
-    slot = code.let(cast(code.index, mixed >> like(mixed, 64 - SEEN_BITS)))
-    entry = state.seen + slot * stride
-    changes = [word ^ code.load("uint64", entry + 8 * number) for number, word in enumerate(words)]
-    differs = fold(
-        tirx.BitwiseOr, [*changes, cast("uint64", code.load("uint8", state.used + slot) ^ filled("uint8", 1))]
-    )
-    for number, word in enumerate(words):
-        code.store(entry + 8 * number, word)
-    code.store(state.used + slot, filled("uint8", 1))
-    return tirx.NE(differs, filled("uint64", 0))
+    state.cache.clear(code)
 
 
 def compare_block(

@@ -9,6 +9,7 @@ of mismatches UINT8 or UINT16.
     Threshold(x; low, high, flips)                   bits: (x > low) xor (x > high) xor flips
     CountThreshold(counts; offsets, limits, floors)  bits: count + offset, wrapped to a signed number, > limit
     LeastMismatches(bits...; positive, floors)       a BitProduct's minimum over each slice of the points
+    Distinct(bits), Recall(counts, distinct)         the edges whose bits are new; every edge's counts from theirs
     Partial(x; how), Merge(partial; how)             a pool over points: over each slice of them, then over the slices
     Columns(x)                                       x with a point in each lane, for searching
     Formula(x...)                                    fused elementwise steps, which may end in a threshold
@@ -25,6 +26,7 @@ from poem_compile.passes.fuse_products import fuse_products
 from poem_compile.passes.hoist_channelwise import hoist_channelwise
 from poem_compile.passes.pool_early import pool_early
 from poem_compile.passes.prepare_kernels import prepare_kernels
+from poem_compile.passes.skip_repeated_edges import skip_repeated_edges
 from poem_compile.passes.split_products import split_products
 
 # These follow `recognise_bit_products`, after which the layers are counted as the network defines them.
@@ -34,6 +36,7 @@ OPTIMISATIONS: list[Callable[[ir.Graph], None]] = [
     split_products,
     fold_thresholds,
     fuse_products,
+    skip_repeated_edges,
     prepare_kernels,
     fuse_formulas,
 ]
