@@ -51,7 +51,10 @@ def time_float_twin(layers: Sequence[Layer], points: int) -> float:
 def float_twin(layers: Sequence[Layer], points: int) -> tuple[onnx.ModelProto, dict[str, NDArray[Any]]]:
     """The twin with random weights, and inputs for it. A layer that does not follow from the last gets a new input."""
     random = np.random.default_rng(0)
-    nodes, weights, feeds, results = [], [], {}, []
+    nodes: list[onnx.NodeProto] = []
+    weights: list[onnx.TensorProto] = []
+    feeds: dict[str, NDArray[Any]] = {}
+    results: list[str] = []
     current, channels, rows = "", 0, 0
 
     def add(op: str, *inputs: str) -> str:

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from poem_compile import rows
@@ -50,7 +51,8 @@ def compare(
     watched = [*unreported, *(value for site in sites for value in site.watched)]
     steered = SteeredModel(imported, [site.tensor for site in sites], watched)
 
-    clear, doubtful = [], []
+    clear: list[list[Finding]] = []
+    doubtful: list[list[Finding]] = []
     for number, cloud in enumerate(np.asarray(clouds, np.float32)):
         findings = _on_cloud(model, imported, steered, sites, cloud, None if categories is None else categories[number])
         faulty = any(finding.verdict == "fault" for finding in findings)
@@ -103,17 +105,18 @@ def _sites(model: Model, imported: Imported) -> list[Site]:
         if kernel.tap:
             taps[kernel.tap.tensor][number] = kernel.tap
     tensors = {str(value.name): value for value in imported.tensors if value.graph is imported.model.graph}
-    nodes = {node.outputs[0].meta.get("source"): node for node in imported.graph}
+    nodes = {node.outputs[0].meta.get("source", ""): node for node in imported.graph}
     for name, tap in ((name, tap) for name, group in taps.items() for tap in group.values()):
         if name not in nodes or (tap.index and tap.index not in nodes):
             raise PoemError(f"{ANOTHER_MODEL}: this one has no signs or neighbours named {name!r}")
 
     counts_exactly = _counts_exactly(imported, {layer.name for layer in manifest.layers if layer.packed})
+    last_products = _last_products(imported.graph)
     sites: list[Site] = []
     for name, node in nodes.items():
         if name not in taps or name not in tensors:
             continue
-        layer = str(node.name)
+        layer = str((last_products.get(node, node) if node.op_type == "Sign" else node).name)
         allowed = None if counts_exactly and all(tap.exact for tap in taps[name].values()) else ROUNDING
         if node.op_type != "Sign":
             sites.append(Neighbours(tensors[name], node, taps[name], Finding(layer, name, "neighbours", allowed)))
@@ -126,6 +129,18 @@ def _sites(model: Model, imported: Imported) -> list[Site]:
             signs.factor = scaling.inputs[1].const_value.numpy()  # type: ignore[union-attr]
         sites.append(signs)
     return sites
+
+
+def _last_products(graph: ir.Graph) -> dict[ir.Node, ir.Node]:
+    """For each node, the latest product that it follows from. A sign's threshold belongs to that layer."""
+    order = {node: number for number, node in enumerate(graph)}
+    last: dict[ir.Node, ir.Node] = {}
+    for node in graph:
+        if node.op_type in ("Dense", "Transform"):
+            last[node] = node
+        elif earlier := [last[before] for before in node.predecessors() if before in last]:
+            last[node] = max(earlier, key=order.__getitem__)
+    return last
 
 
 def _outline(layer: Layer) -> str:

@@ -1,6 +1,7 @@
 """The places where an artifact's kernels report what they computed: packed signs, and lists of neighbours."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -81,32 +82,31 @@ class Signs(Site):
         self._groups = {name: steered.used(index)[..., 0].astype(np.intp) for name, index in self.indices.items()}
         return any(not np.array_equal(index, before.get(name, ())) for name, index in self._groups.items())
 
-    def _planes(self) -> list[tuple[Tap, slice, NDArray[np.bool_]]]:
-        planes = []
+    def _planes(self) -> Iterator[tuple[Tap, slice, NDArray[np.bool_], NDArray[np.bool_]]]:
+        """For each tap: its channels, its bits as a table, and which rows of that table are known."""
         for number, tap in self.taps.items():
-            if number not in self.trace or (tap.index and tap.index not in self._groups):
-                continue
-            packed, seen = self.trace[number]
-            if tap.index:
-                packed = packed[self._groups[tap.index]]
-            else:
-                count, neighbours = self._rows_of(len(packed))
-                # A ball's padding is not computed. It repeats the ball's first point.
-                slots = np.arange(count * neighbours).reshape(count, neighbours)
-                packed = packed[np.where(np.isin(slots, np.flatnonzero(seen)), slots, slots[:, :1])]
-            bits = np.unpackbits(packed, axis=-1, count=tap.channels, bitorder="little").view(bool)
-            planes.append((tap, slice(tap.first_channel, tap.first_channel + tap.channels), bits))
-        return planes
+            if number in self.trace and (not tap.index or tap.index in self._groups):
+                packed, seen = self.trace[number]
+                slots = self._groups[tap.index] if tap.index else self._slots(seen)
+                seen = np.pad(seen, (0, max(0, slots.max() + 1 - len(seen))))
+                if not (tap.exact or tap.index):
+                    # A ball's padding is not computed, and must repeat any rounding flip of the ball's first point.
+                    # Rows that are decided by counts may also be skipped as repeats; the model's own bits serve there.
+                    slots = np.where(seen[slots], slots, slots[:, :1])
+                bits = np.unpackbits(packed.take(slots, 0, mode="clip"), -1, tap.channels, "little").view(bool)
+                yield tap, slice(tap.first_channel, tap.first_channel + tap.channels), bits, seen[slots][..., None]
 
-    def _rows_of(self, computed: int) -> tuple[int, int]:
+    def _slots(self, seen: NDArray[np.bool_]) -> NDArray[np.intp]:
         """A part of a concatenation may have fewer rows than the whole: one for the cloud, or one for each centre."""
         count, neighbours, _ = self.shape
-        return (1, 1) if computed == 1 and count > 1 else (count, 1 if computed == count else neighbours)
+        if seen.all() and len(seen) in (1, count):
+            return np.arange(len(seen))[:, None]
+        return np.arange(count * neighbours).reshape(count, neighbours)
 
     def given(self) -> Table:
         total, planes = np.zeros(self.shape, np.float32), np.zeros(self.shape[2], np.float32)
-        for _, channels, bits in self._planes():
-            total[..., channels] += np.where(bits, np.float32(1), np.float32(-1))
+        for _, channels, bits, known in self._planes():
+            total[..., channels] += np.where(known, np.where(bits, np.float32(1), np.float32(-1)), np.float32("nan"))
             planes[channels] += 1
         with np.errstate(invalid="ignore"):
             return total / planes * self.factor
@@ -114,8 +114,9 @@ class Signs(Site):
     def judge(self, steered: SteeredModel) -> Finding:
         margins = np.broadcast_to(steered.table(self.operands[0]), self.shape)
         finding, scale = self.finding, _channel_scales(margins)
-        for tap, channels, bits in self._planes():
+        for tap, channels, bits, known in self._planes():
             margin = margins[: bits.shape[0], : bits.shape[1], channels]
-            flipped = bits != (margin >= 0 if tap.zero_is_positive else margin > 0)
-            finding = finding.measured(flipped.size, np.abs(margin[flipped]), scale[channels][np.nonzero(flipped)[2]])
+            flipped = known & (bits != (margin >= 0 if tap.zero_is_positive else margin > 0))
+            scales = scale[channels][np.nonzero(flipped)[2]]
+            finding = finding.measured(int(known.sum()) * tap.channels, np.abs(margin[flipped]), scales)
         return finding
