@@ -22,7 +22,7 @@ import onnx_ir as ir
 
 from poem_compile.passes.fold_thresholds import fold_thresholds
 from poem_compile.passes.fuse_formulas import fuse_formulas
-from poem_compile.passes.fuse_products import fuse_products
+from poem_compile.passes.fuse_products import fuse_pools, fuse_thresholds
 from poem_compile.passes.hoist_channelwise import hoist_channelwise
 from poem_compile.passes.pool_early import pool_early
 from poem_compile.passes.prepare_kernels import prepare_kernels
@@ -35,8 +35,11 @@ OPTIMISATIONS: list[Callable[[ir.Graph], None]] = [
     pool_early,
     split_products,
     fold_thresholds,
-    fuse_products,
+    fuse_pools,
+    fuse_thresholds,
     skip_repeated_edges,
     prepare_kernels,
     fuse_formulas,
 ]
+# The passes that make the time depend on the data. Without them every product runs the dense kernel.
+SHORTCUTS = (fuse_pools, skip_repeated_edges)

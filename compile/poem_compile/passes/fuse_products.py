@@ -8,8 +8,12 @@ from poem_compile.passes.rewriting import BITS, Tape, inputs_of, made_by, rewrit
 from poem_compile.rows import CLOUD, POINTS, SLICES, attribute, channels_of, rows_of
 
 
-def fuse_products(graph: ir.Graph) -> None:
-    rewrite(graph, _fuse_pool, _fuse_threshold)
+def fuse_pools(graph: ir.Graph) -> None:
+    rewrite(graph, _fuse_pool)
+
+
+def fuse_thresholds(graph: ir.Graph) -> None:
+    rewrite(graph, _fuse_threshold)
 
 
 def _private_product(node: ir.Node) -> ir.Node | None:
