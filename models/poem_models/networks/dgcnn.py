@@ -112,7 +112,8 @@ class Segmenter(Thinning):
             stages = self.edges(points, self.fraction)
             return self.head(self.cloud(*stages)[:, None], *stages)
         stages = self.edges(self.align(points), self.fraction)
-        return self.head(self.cloud(*stages)[:, None], self.category(self.one_hot(category)), *stages)
+        given = self.category(self.one_hot(category).to(points.dtype))
+        return self.head(self.cloud(*stages)[:, None], given, *stages)
 
 
 class _AlignmentEdges(nn.Module):

@@ -20,6 +20,9 @@ COUNT = 23
 _SQUARINGS = 4  # a 16th power leaves an axis 3% of the weight of one with 1.25 times its variance
 _LEAST_SKEW = 3e-3  # about the sampling noise in the third moment of 1,024 points in the unit ball
 _LEAST_VARIANCE = 1e-3  # as a share of the total; it keeps a line's or a point's matrices invertible
+# Just short of 1, so that neighbours tied for farthest weigh exactly 0. Among repeated points, their rounding errors
+# would otherwise be the whole covariance.
+_RIM = 0.999
 _TINY = 1e-12
 _CELLS = [(row, column) for row in range(3) for column in range(3)]
 
@@ -69,7 +72,7 @@ def _neighbourhood(xyz: Tensor, rows: Tensor, neighbours: int) -> tuple[Tensor, 
     """
     offsets = group(xyz, nearest(xyz, rows, neighbours)) - rows[:, :, None]
     squares = _dot(offsets, offsets)
-    weights = squares.amax(2)[:, :, None] - squares
+    weights = (_RIM * squares.amax(2)[:, :, None] - squares).relu()
     total = weights.sum(2) + _TINY
     weighted = offsets * weights
     mean = weighted.sum(2) / total
@@ -137,5 +140,7 @@ def _tile(x: Tensor, times: int) -> Tensor:
 def _sums(x: Tensor, run: int) -> Tensor:
     """The sum of each run of channels."""
     channels = range(x.shape[-1])
+    if len(channels) == run:
+        return x.sum(-1, keepdim=True)
     matrix = [[float(channel // run == total) for total in range(len(channels) // run)] for channel in channels]
     return x @ torch.tensor(matrix, dtype=x.dtype, device=x.device)
