@@ -2,10 +2,10 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 
+from poem_compile.twin import open_session
 from poem_models import geometry
 from poem_models.geometry_onnx import add_functions
 from poem_runtime.errors import PoemError
@@ -115,7 +115,7 @@ def exported():
 
 @pytest.fixture(scope="module")
 def session(exported):
-    return onnxruntime.InferenceSession(exported.SerializeToString())
+    return open_session(exported)
 
 
 @pytest.mark.parametrize("form", ["kernel", "torch", "onnx"])

@@ -1,0 +1,139 @@
+"""The networks that use geometry, from PyTorch through ONNX to an artifact.
+
+Each case takes several seconds to export and compile, so by default a selection runs that has every network, task and
+operator. Set POEM_EVERY_NETWORK=1 for all combinations.
+"""
+
+import itertools
+import os
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from scipy.stats import ortho_group
+
+import poem_compile
+import poem_models
+import poem_runtime
+from poem_compile.twin import open_session
+from poem_runtime.runner import load_anywhere
+from settled_networks import CATEGORIES, blobs, degenerate_clouds, settled
+from tiny_models import require
+
+POINTS = 100
+
+
+class Case(NamedTuple):
+    name: str
+    task: str = "classify"
+    binary: bool = True
+    options: tuple = ()
+
+    def __str__(self):
+        return "-".join([self.name, self.task, "1bit" if self.binary else "float", *dict(self.options)])
+
+
+HAMMING = Case("dgcnn", options=(("hamming", True),))
+SIGNED_COORDINATES = (("real_coordinates", False),)
+ON_ARM = [Case("pointnet2", "parts"), HAMMING]
+CASES = [
+    *ON_ARM,
+    Case("pointnet2-msg", options=SIGNED_COORDINATES),
+    Case("dgcnn", "scenes"),
+    Case("tetrasphere"),
+    Case("implicit", "parts"),
+]
+if os.environ.get("POEM_EVERY_NETWORK"):
+    names = ["pointnet2", "pointnet2-msg", "dgcnn", "tetrasphere", "implicit"]
+    every = itertools.product(names, ["classify", "parts", "scenes"], [True, False])
+    CASES += [Case(*case) for case in every if Case(*case) not in CASES]
+    ON_ARM += [Case("pointnet2"), Case("dgcnn"), Case("tetrasphere"), Case("implicit")]
+
+
+@cache
+def built(case):
+    net = settled(case.name, case.task, case.binary, points=POINTS, **dict(case.options))
+    exported = poem_models.to_onnx(net)
+    return net, exported, poem_runtime.load(poem_compile.compile(exported, strict=True))
+
+
+@torch.no_grad()
+def in_pytorch(net, clouds, category):
+    return net(torch.from_numpy(clouds), None if category is None else torch.from_numpy(category)).numpy()
+
+
+@cache
+def examples(case):
+    net = built(case)[0]
+    clouds = blobs(4, POINTS, net.spec.channels)
+    category = np.arange(len(clouds)) % CATEGORIES if net.spec.categories else None
+    return clouds, category, in_pytorch(net, clouds, category)
+
+
+def assert_mostly_equal(found, expected):
+    """A rounding difference can flip one bit or one neighbour, which an untrained network turns into another answer
+    for that cloud. That is rare, whereas a fault spoils every cloud, so half of them must match throughout."""
+    assert found.shape == expected.shape
+    errors = np.abs(found - expected).reshape(len(found), -1).max(axis=1) / expected.std()
+    assert (errors < 2e-3).mean() >= 0.5, errors
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_artifact_agrees_with_pytorch(case):
+    clouds, category, expected = examples(case)
+    assert np.abs(expected[0] - expected[1]).max() > 0.1 * expected.std()
+    assert_mostly_equal(built(case)[2](clouds, category), expected)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_export_is_valid_and_runs_in_onnx_runtime(case):
+    exported = built(case)[1]
+    onnx.checker.check_model(exported)
+    clouds, category, expected = examples(case)
+    inputs = {"points": clouds} | ({} if category is None else {"category": category})
+    assert_mostly_equal(open_session(exported).run(None, inputs)[0], expected)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_degenerate_clouds_give_finite_repeatable_answers(case):
+    net, _, model = built(case)
+    category = np.array([1]) if net.spec.categories else None
+    clouds = degenerate_clouds(net.spec.channels)
+    for name, cloud in clouds.items():
+        found = model(cloud[None], category)
+        assert np.isfinite(found).all(), name
+        assert model(cloud[None], category).tobytes() == found.tobytes(), name
+    few = blobs(2, 5, net.spec.channels)
+    category = None if category is None else np.array([0, 1])
+    assert_mostly_equal(model(few, category), in_pytorch(net, few, category))
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.binary], ids=str)
+def test_working_memory_is_small(case):
+    assert built(case)[2].manifest.arena.size(1024, threads=1) < 16e6
+
+
+@pytest.mark.parametrize(("target", "qemu"), [("aarch64", "qemu-aarch64"), ("armv7", "qemu-arm")])
+@pytest.mark.parametrize("case", ON_ARM, ids=str)
+def test_arm_artifacts_agree_with_pytorch(case, target, qemu):
+    require(qemu)
+    clouds, category, expected = examples(case)
+    assert_mostly_equal(load_anywhere(poem_compile.compile(built(case)[1], target))(clouds, category), expected)
+
+
+def test_the_tetrasphere_artifact_ignores_rotations_and_reflections_even_where_distances_tie():
+    model = built(Case("tetrasphere"))[2]
+    clouds = np.round(blobs(60, 256) * 24) / 24
+    turned = clouds @ ortho_group.rvs(3, len(clouds), random_state=0)
+    labels = model(clouds).argmax(axis=1)
+    assert len(set(labels)) > 2
+    assert (model(turned).argmax(axis=1) == labels).mean() >= 0.97
+
+
+def test_three_quarters_of_tetrasphere_is_packed():
+    layers = built(Case("tetrasphere"))[2].manifest.layers
+    work = [(layer.packed, layer.multiply_adds.at(1024)) for layer in layers]
+    assert sum(count for packed, count in work if packed) >= 0.75 * sum(count for _, count in work)
