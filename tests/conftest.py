@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+# Some builds of ONNX Runtime send usage data unless this is set before they are imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 
 @pytest.fixture(scope="session")
 def shared():

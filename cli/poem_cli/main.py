@@ -16,7 +16,7 @@ EXTRAS = {
     "verify": ("onnxruntime",),
     "train": ("torch", "onnxscript", "safetensors", "tqdm", "h5py"),
     "clouds": ("trimesh", "pypcd4", "laspy", "lazrs", "scipy"),
-    "report": ("jinja2", "matplotlib"),
+    "report": ("jinja2",),
 }
 
 

@@ -1,6 +1,7 @@
 """Checks on a linked file for the faults that would otherwise show only on a board."""
 
 import io
+from typing import Any
 
 import numpy as np
 from elftools.elf.constants import SH_FLAGS
@@ -55,7 +56,7 @@ def machine_code(image: bytes) -> bytes:
     return b"".join(section.data() for section in sections if section["sh_flags"] & SH_FLAGS.SHF_EXECINSTR)
 
 
-def _dependencies(elf: ELFFile) -> list[str]:
+def _dependencies(elf: Any) -> list[str]:
     """Every library and symbol that the file cannot load without. With none, no glibc is too old."""
     needed = [segment.get_interp_name() for segment in elf.iter_segments("PT_INTERP")]
     for section in elf.iter_sections("SHT_DYNAMIC"):

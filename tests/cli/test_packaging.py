@@ -70,7 +70,9 @@ def test_running_needs_only_numpy_and_compiling_onnx_needs_no_pytorch(tmp_path):
     code = "from poem_cli.main import build_parser, main\nbuild_parser(None)\n"
     code += "".join(f"assert main({command.split()}) == 0\n" for command in commands)
     assert {name for name in libraries_loaded(tmp_path, code) if not name.startswith(("poem_", "_"))} == {"numpy"}
-    assert not {"torch", "poem_models"} & libraries_loaded(tmp_path, "import poem_compile as c; c.compile('tiny.onnx')")
+    # TVM imports PyTorch wherever it can, so make it absent.
+    code = "sys.modules['torch'] = None; import poem_compile; poem_compile.compile('tiny.onnx')"
+    assert "poem_models" not in libraries_loaded(tmp_path, code)
 
 
 @pytest.fixture(scope="module")

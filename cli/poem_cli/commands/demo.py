@@ -3,7 +3,10 @@
 import argparse
 import json
 import sys
+from importlib.util import find_spec
 from pathlib import Path
+
+from poem_runtime.errors import PoemError
 
 NETWORK = "pointnet-lite"
 EPOCHS = 10
@@ -14,8 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    import jinja2  # noqa: F401  # a missing extra should show before the training, not after it
-    import onnxruntime  # noqa: F401
+    # A missing extra should show before the training, not after it.
+    for module in ("torch", "onnxruntime", "jinja2"):
+        if find_spec(module) is None:
+            raise PoemError(f"the demo needs {module}; install the all extra: pip install 'poem-edge[all]'")
 
     import poem_compile
     import poem_models
