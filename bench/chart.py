@@ -32,14 +32,21 @@ def caption(about: dict[str, Any]) -> str:
     return ", ".join(filter(None, [f"{about['points']:,} points", quality, f"{about['bytes'] / 1e6:.2f} MB"]))
 
 
+def peer_times(row: dict[str, Any]) -> dict[str, float]:
+    return {name: ms for name, ms in row["milliseconds"].items() if OURS not in name and "alone" not in name}
+
+
 def draw(document: dict[str, Any]) -> Figure:
     found = {row["about"].get("network"): row for row in document["results"]}
     rows = [found[name] for name in TITLES if name in found]
-    height = -(-len(rows) // COLUMNS)
-    figure = Figure(figsize=(10, 0.5 + 1.75 * height), layout="constrained")
-    for number, row in enumerate(rows, 1):
-        axes, ours = figure.add_subplot(height, COLUMNS, number), row["milliseconds"][OURS]
-        peers = {name: ms for name, ms in row["milliseconds"].items() if OURS not in name and "alone" not in name}
+    lengths = [
+        max(len(peer_times(row)) for row in rows[top : top + COLUMNS]) + 1 for top in range(0, len(rows), COLUMNS)
+    ]
+    figure = Figure(figsize=(10, 0.3 + 0.45 * len(lengths) + 0.24 * sum(lengths)), layout="constrained")
+    grid = figure.add_gridspec(len(lengths), COLUMNS, height_ratios=lengths)
+    for number, row in enumerate(rows):
+        axes, ours = figure.add_subplot(grid[number]), row["milliseconds"][OURS]
+        peers = peer_times(row)
         times = {f"{OURS}, 1-bit": ours, **dict(sorted(peers.items(), key=lambda entry: entry[1]))}
         names = [name.replace(" and ", " and\n") for name in times]
         bars = axes.barh(names, list(times.values()), 0.7, color=[OUR_COLOUR] + [PEER_COLOUR] * len(peers))
@@ -47,8 +54,8 @@ def draw(document: dict[str, Any]) -> Figure:
             f"{ms:,.{(ms < 100) + (ms < 10)}f} ms" + f"  ({ms / ours:.1f}x)" * (ms is not ours) for ms in times.values()
         ]
         axes.bar_label(bars, labels, padding=4, fontsize=9)
-        axes.set(xlim=(0, 1.55 * max(times.values())), ylim=(5.6, -0.6), xticks=[])
-        axes.set_title(f"{TITLES[row['about']['network']]}: {caption(row['about'])}", loc="left", fontsize=10)
+        axes.set(xlim=(0, 1.55 * max(times.values())), ylim=(lengths[number // COLUMNS] - 0.4, -0.6), xticks=[])
+        axes.set_title(f"{TITLES[row['about']['network']]}\n{caption(row['about'])}", loc="left", fontsize=10)
         axes.tick_params(length=0, labelsize=9)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.supxlabel(f"Median time for one cloud on one thread of {document['cpu']}. Shorter is better.", fontsize=9)

@@ -1,6 +1,7 @@
 """The speed suite: `pytest bench`, with POEM_DATA naming the folder of real clouds. Prints a table and writes JSON."""
 
 import json
+import os
 from dataclasses import asdict
 from importlib.metadata import version
 
@@ -65,6 +66,7 @@ def pytest_terminal_summary(terminalreporter, config):
     machine = config._benchmarksession.get_machine_info()
     document = {
         "cpu": machine["cpu"].get("brand_raw", machine["machine"]),
+        "load_average": os.getloadavg()[1],
         "versions": {name: version(name) for name in ("onnxruntime", "openvino", "torch", "apache-tvm", "scipy")},
         "results": [asdict(row) for row in results],
     }

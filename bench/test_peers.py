@@ -12,7 +12,7 @@ from speed import peers, usual_networks
 from speed.artifacts import SUBJECTS, calibrated, compiled, ours, source, untrained, weights_of
 from speed.clouds import clouds, source_of
 from speed.peers import ONNX_RUNTIME, PYTORCH
-from speed.timing import OURS, Contender
+from speed.timing import OURS, Contender, Rival
 
 MEGABYTE = 1e6
 OVER_THE_FASTEST = {"pointnet": (6, 12), "pointnet2": (10, 16), "pointnet2-msg": (10, 16), "dgcnn": (6, 10)}
@@ -90,9 +90,9 @@ def test_implicit(timed):
     contenders = {
         OURS: ours(source("implicit"), inputs),
         FLOAT: ours(source("implicit", "float"), inputs),
-        whole: Contender(lambda cloud: session.function([cloud[None], by_tree(cloud)[None]]), inputs),
+        whole: Rival(lambda cloud: session.function([cloud[None], by_tree(cloud)[None]]), inputs),
         field: Contender(lambda cloud: eager.distance_field(cloud[None], offsets), inputs),
-        tree: Contender(by_tree, inputs),
+        tree: Rival(by_tree, inputs),
     }
     assert_alike(contenders[field].first_answer(), example[1], 1e-5)
     assert_alike(contenders[FLOAT].first_answer(), session.function(example), 0.01)

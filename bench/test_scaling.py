@@ -7,7 +7,7 @@ from speed.artifacts import CLASSIFIERS, SUBJECTS, compiled, ours, source, weigh
 from speed.clouds import clouds, source_of
 
 SIZES = (1024, 64, 16_384)
-# These search every pair of points, or write 50 numbers for each, which is too slow or too large for a quick suite.
+# The other networks search every pair of points or write 50 numbers for each, which is too much for a quick suite.
 STREAMING = ("pointnet", "pointnet-lite", "pointnet2", "pointnet2-msg")
 
 
@@ -42,8 +42,17 @@ def test_a_million_points(name, timed):
 
 @pytest.mark.parametrize("name", CLASSIFIERS)
 def test_kinds_of_data(name, timed):
-    """The last row is the worst case for the shortcuts."""
     contenders = {source_of(data): ours(source(name), clouds(data)) for data in ("modelnet40", "sydney", "scans")}
     contenders["uniform"] = ours(source(name), clouds("uniform"))
-    contenders["uniform, untrained"] = ours(source(name, "untrained"), clouds("uniform"))
     timed(contenders, 0.3, weights=weights_of(name))
+
+
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_worst_case(name, timed):
+    """Uniform points and untrained weights leave the shortcuts least to skip."""
+    model, inputs = source(name, "untrained"), clouds("uniform")
+    contenders = {"with shortcuts": ours(model, inputs), "dense": ours(model, inputs, dense=True)}
+    assert len({each.first_answer().tobytes() for each in contenders.values()}) == 1
+    result = timed(contenders, 0.3, weights="untrained", clouds="uniform")
+    result.at_most(1.15, "time over the dense kernels'", result.speed_up(["with shortcuts"], of="dense"))
+    result.conclude()

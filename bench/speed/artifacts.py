@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -13,6 +14,8 @@ import torch
 import poem_compile
 import poem_models
 import poem_runtime
+from poem_compile import backend
+from poem_compile.passes import SHORTCUTS
 from poem_models import pretrained
 from speed.cache import ROOT, cached
 from speed.clouds import clouds
@@ -79,16 +82,19 @@ def source(name: str, weights: str | None = None) -> Path:
 
 
 @cache
-def compiled(model: Path, target: str = "host") -> Path:
+def compiled(model: Path, target: str = "host", dense: bool = False) -> Path:
+    """A `dense` artifact has none of the shortcuts that depend on the data."""
+    passes = [step for step in backend.OPTIMISATIONS if not (dense and step in SHORTCUTS)]
+
     def write(path: Path) -> None:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), mock.patch.object(backend, "OPTIMISATIONS", passes):
             warnings.filterwarnings("error", ".*self-test")
             poem_compile.compile(model, target).save(path)
 
-    name = f"{model.stem.partition('-')[2]}-{target}.poem"
+    name = f"{model.stem.partition('-')[2]}-{target}{'-dense' * dense}.poem"
     return cached(name, [model, ROOT / "compile", ROOT / "runtime"], write, sorted(poem_runtime.cpu.features()))
 
 
-def ours(model: Path, inputs: np.ndarray, threads: int = 1, target: str = "host") -> Contender:
-    loaded = poem_runtime.load(compiled(model, target), threads)
+def ours(model: Path, inputs: np.ndarray, threads: int = 1, target: str = "host", dense: bool = False) -> Contender:
+    loaded = poem_runtime.load(compiled(model, target, dense), threads)
     return Contender((lambda cloud: loaded(cloud, 0)) if loaded.manifest.takes_category else loaded, inputs)

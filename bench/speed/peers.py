@@ -17,7 +17,7 @@ from poem_compile.twin import open_session
 from poem_models.networks.pointnet2 import MULTI_SCALE, SINGLE_SCALE
 from speed import usual_networks as usual
 from speed.cache import cached
-from speed.timing import Contender
+from speed.timing import Contender, Rival
 
 ONNX_RUNTIME = "ONNX Runtime float32"
 PYTORCH = "PyTorch float32"
@@ -94,18 +94,18 @@ def quantised(name: str, model: Path, inputs: Sequence[Inputs], operators: list[
 def in_onnx_runtime(model: Path, inputs: Sequence[Inputs]) -> Contender:
     session = open_session(onnx.load(model))
     names = [entry.name for entry in session.get_inputs()]
-    return Contender(lambda arrays: session.run(None, dict(zip(names, arrays, strict=True)))[0], inputs)
+    return Rival(lambda arrays: session.run(None, dict(zip(names, arrays, strict=True)))[0], inputs)
 
 
 def in_openvino(model: Path, inputs: Sequence[Inputs]) -> Contender:
     """OpenVINO chooses its own float type, which is bfloat16 on CPUs that have it."""
     settings = {"INFERENCE_NUM_THREADS": 1, "PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
     request = openvino.Core().compile_model(str(model), "CPU", settings).create_infer_request()
-    return Contender(lambda arrays: request.infer(arrays, share_inputs=True, share_outputs=True)[0], inputs)
+    return Rival(lambda arrays: request.infer(arrays, share_inputs=True, share_outputs=True)[0], inputs)
 
 
 def in_pytorch(network: nn.Module, inputs: Sequence[Inputs]) -> Contender:
-    return Contender(torch.inference_mode()(lambda arrays: network(*map(torch.from_numpy, arrays)).numpy()), inputs)
+    return Rival(torch.inference_mode()(lambda arrays: network(*map(torch.from_numpy, arrays)).numpy()), inputs)
 
 
 def fastest(forms: Iterable[Contender]) -> Contender:

@@ -13,6 +13,7 @@ OURS = "poem-edge"
 FEWEST_TURNS = 3
 TURN_SECONDS = 0.03
 WARM_UP_BELOW = 0.1  # seconds; a longer call is not slowed by finding the caches full of the last contender's data
+ONCE_ABOVE = 2.0  # seconds; a call this long is timed only once
 
 
 class Contender:
@@ -31,6 +32,18 @@ class Contender:
         start = time.perf_counter()
         self()
         return time.perf_counter() - start
+
+
+class Rival(Contender):
+    """A peer on one thread. It is charged CPU time where that is less, so that a busy machine cannot flatter us.
+
+    The scheduler interrupts nearly every long call and few short ones, which would multiply a ratio of medians.
+    """
+
+    def timed(self) -> float:
+        start = time.process_time()
+        elapsed = super().timed()
+        return min(elapsed, time.process_time() - start)
 
 
 @dataclass
@@ -61,14 +74,16 @@ class Result:
 
 def race(benchmark: Any, contenders: dict[str, Contender], seconds: float) -> dict[str, float]:
     """Median milliseconds. pytest-benchmark times the first contender, and the others run between its turns."""
-    costs = {name: min(each.timed() for _ in range(2)) for name, each in contenders.items()}
+    costs = {name: each.timed() for name, each in contenders.items()}
+    costs = {name: cost if cost > ONCE_ABOVE else min(cost, contenders[name].timed()) for name, cost in costs.items()}
     calls = {name: max(1, round(TURN_SECONDS / cost)) for name, cost in costs.items()}
     (first, subject), *others = contenders.items()
+    times = {name: [costs[name]] if costs[name] > ONCE_ABOVE else [] for name, _ in others}
+    others = [(name, other) for name, other in others if not times[name]]
     turns = max(FEWEST_TURNS, int(seconds / sum(cost * (calls[name] + 1) for name, cost in costs.items())))
     # Our time depends on the cloud, so a fast subject gets to see them all.
     if costs[first] < WARM_UP_BELOW:
         calls[first] = max(calls[first], -(-len(subject.inputs) // turns))
-    times: dict[str, list[float]] = {name: [] for name, _ in others}
     rounds = count()
 
     def warm_up(name: str) -> None:
