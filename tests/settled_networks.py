@@ -1,4 +1,4 @@
-"""Untrained built-in networks whose batch norms hold real statistics, so that every layer's bits vary with the cloud."""
+"""Untrained built-in networks whose batch norms hold real statistics, so that all their bits vary with the cloud."""
 
 import numpy as np
 import torch

@@ -94,7 +94,7 @@ def _distances(xyz: Doubles, samples: Doubles) -> Doubles:
 def _even_cube(count: int) -> Doubles:
     """A low-discrepancy sequence in the unit cube. Its steps are powers of the real root of x^4 = x + 1."""
     steps = 1.2207440846057595 ** -np.arange(1.0, 4.0)
-    return (0.5 + np.outer(np.arange(count), steps)) % 1
+    return np.asarray((0.5 + np.outer(np.arange(count), steps)) % 1, np.float64)
 
 
 def _cube_to_ball(cube: Doubles) -> Doubles:

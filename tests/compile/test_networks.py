@@ -1,7 +1,7 @@
 """The networks that use geometry, from PyTorch through ONNX to an artifact.
 
-Each case takes several seconds to export and compile, so by default a selection runs that has every network, task and
-operator. Set POEM_EVERY_NETWORK=1 for all combinations.
+Each case takes several seconds to export and compile, so by default a selection runs that has every family, task and
+operator. Set POEM_EVERY_NETWORK=1 for all combinations, 1-bit and float, which take about ten minutes.
 """
 
 import itertools
@@ -37,11 +37,9 @@ class Case(NamedTuple):
 
 
 HAMMING = Case("dgcnn", options=(("hamming", True),))
-SIGNED_COORDINATES = (("real_coordinates", False),)
 ON_ARM = [Case("pointnet2", "parts"), HAMMING]
 CASES = [
     *ON_ARM,
-    Case("pointnet2-msg", options=SIGNED_COORDINATES),
     Case("dgcnn", "scenes"),
     Case("tetrasphere"),
     Case("implicit", "parts"),
@@ -50,6 +48,7 @@ if os.environ.get("POEM_EVERY_NETWORK"):
     names = ["pointnet2", "pointnet2-msg", "dgcnn", "tetrasphere", "implicit"]
     every = itertools.product(names, ["classify", "parts", "scenes"], [True, False])
     CASES += [Case(*case) for case in every if Case(*case) not in CASES]
+    CASES.append(Case("pointnet2-msg", options=(("real_coordinates", False),)))
     ON_ARM += [Case("pointnet2"), Case("dgcnn"), Case("tetrasphere"), Case("implicit")]
 
 

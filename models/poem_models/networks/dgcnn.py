@@ -13,6 +13,7 @@ from poem_models.networks.neighbourhoods import (
     MaxAndMean,
     Thinning,
     after_first_product,
+    first_linear,
     require_counts,
     require_switches,
     thinned,
@@ -35,7 +36,7 @@ class EdgeStage(nn.Module):
     def forward(self, x: Tensor, fraction: float = 1.0) -> Tensor:
         index = self._search(x, fraction)
         centres = x if fraction == 1 else x[:, : index.shape[1]]
-        linear = self.units[0].linear
+        linear = first_linear(self.units)
         if not self.training or isinstance(linear, BinaryLinear):
             centres = centres[:, :, None]
             return self.units(group(x, index) - centres, centres)
@@ -56,7 +57,7 @@ class EdgeStage(nn.Module):
             return nearest(xyz, xyz[:, : thinned(x.shape[1], fraction)], self.neighbours)[..., spread]
         if self.search == "hamming":
             # The bits that the first unit makes of x_i anyway.
-            norm = self.units[0].linear.norm.constants()
+            norm = first_linear(self.units).norm.constants()
             x = x * norm["gain"][self.inputs :] + norm["shift"][self.inputs :]
         return nearest(x, x, count, hamming=self.search == "hamming")
 

@@ -1,10 +1,12 @@
 """What the networks that look at neighbours share: thinner training steps, and products taken once for each point."""
 
+from typing import Any
+
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from poem_models import fused
-from poem_models.layers import BatchNorm, BinaryLinear, Linear, PReLU, Units, concatenate, sign
+from poem_models.layers import BatchNorm, BinaryLinear, Linear, PReLU, concatenate, sign
 from poem_models.networks.base import Network
 from poem_runtime.errors import PoemError
 
@@ -52,9 +54,13 @@ def partial_product(linear: Linear, x: Tensor, channels: slice) -> Tensor:
     return F.linear(x, linear.weight[:, channels])
 
 
-def after_first_product(units: Units, products: Tensor) -> Tensor:
+def first_linear(units: nn.Module) -> Any:
+    return units.get_submodule("0.linear")
+
+
+def after_first_product(units: nn.Module, products: Tensor) -> Tensor:
     """The units' output, given the output of their first linear layer."""
-    first, *others = units
+    first, *others = units.children()
     x = first.get_submodule("activation")(first.get_submodule("norm")(products))
     for unit in others:
         x = unit(x)

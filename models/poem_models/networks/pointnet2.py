@@ -11,6 +11,7 @@ from poem_models.networks.base import Head, Network, Spec
 from poem_models.networks.neighbourhoods import (
     Thinning,
     after_first_product,
+    first_linear,
     partial_product,
     require_switches,
     thinned,
@@ -87,7 +88,7 @@ class SetAbstraction(nn.Module):
             offsets = group(xyz, index) - centres[:, :, None]
             if features is None:
                 pooled.append(units(offsets))
-            elif isinstance(linear := units[0].linear, RealCoordinates):
+            elif isinstance(linear := first_linear(units), RealCoordinates):
                 products = group(linear.features(features), index) + linear.coordinates(offsets)
                 pooled.append(after_first_product(units, products))
             elif self.training:
