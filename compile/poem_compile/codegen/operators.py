@@ -158,9 +158,7 @@ def _columns(site: Site, node: ir.Node, output: Table) -> None:
 
 def _farthest_points(site: Site, node: ir.Node, output: Table) -> None:
     index = node.outputs[0]
-    site.code.call(
-        sampling.farthest_points, site.columns(inputs_of(node)[0]), site.whole(index).start, rows_of(index)[0]
-    )
+    site.code.call(sampling.farthest_points, site.columns(inputs_of(node)[0]), output.start, rows_of(index)[0])
 
 
 def _ball_query(site: Site, node: ir.Node, output: Table) -> None:
