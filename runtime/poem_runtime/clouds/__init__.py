@@ -64,7 +64,7 @@ def read_cloud(path: str | os.PathLike[str], columns: int | None = None) -> Clou
     except OSError as error:
         raise PoemError(f"{path}: {error.strerror or error}") from error
     except (ValueError, LookupError, TypeError, ArithmeticError, EOFError, RuntimeError, struct.error) as error:
-        cause = " ".join(str(error).split())[:160]
+        cause = " ".join(str(error).split()).partition("; use `usecols`")[0][:160]
         raise PoemError(f"{path}: not a valid {suffix[1:].upper()} file ({cause})") from error
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from math import prod
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
@@ -25,7 +26,10 @@ def read_npy(path: Path) -> Cloud:
     with path.open("rb") as file:
         first_version = np.lib.format.read_magic(file) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
-        shape, fortran_order, dtype = read_header(file)
+        try:
+            shape, fortran_order, dtype = read_header(file)
+        except (SyntaxError, TokenError) as error:
+            raise PoemError("the NPY header is damaged") from error
         offset = file.tell()
     if dtype.hasobject or dtype.kind not in "fiuV":
         raise PoemError(f"the array holds {dtype.name} values, not real numbers")

@@ -52,6 +52,7 @@ def read_obj(path: Path) -> Cloud:
     faces: list[str] = []
     normals: list[list[str]] = []
     normal_of: dict[int, int] = {}
+    highest = 0
 
     def position(index: str, defined: int) -> int:
         return int(index) + defined if index.startswith("-") else int(index) - 1
@@ -71,9 +72,12 @@ def read_obj(path: Path) -> Cloud:
             normal_of.update((vertex, position(rest[0], len(normals))) for vertex, rest in corners if any(rest))
             if min(corners)[0] < 0:
                 raise PoemError(f"the face on line {number} uses a vertex that is not in the file")
+            highest = max(highest, max(corners)[0])
             faces.append(" ".join(["f", *(str(vertex + 1) for vertex, _ in corners)]))
     if not vertices:
         raise PoemError("not an OBJ file, or an empty one: no line begins with 'v'")
+    if highest >= len(vertices):
+        raise PoemError(f"a face uses a vertex that is not among the {len(vertices):,} in the file")
     loaded = load_obj(io.StringIO("\n".join(vertices + faces)), maintain_order=True, skip_materials=True)
     mesh = next(iter(loaded["geometry"].values())) if faces else loaded
     if np.shape(mesh["vertices"]) != (len(vertices), 3):
@@ -107,7 +111,8 @@ def read_stl(path: Path) -> Cloud:
     if b"endsolid" not in end.lower().rpartition(b"vertex ")[2]:
         raise PoemError("truncated: the last solid has no 'endsolid'")
     with open_text(path) as text:
-        loaded = load_stl_ascii(text)
+        # Facet normals follow from the corners, and exporters print broken ones such as "-1.#IND00".
+        loaded = load_stl_ascii(io.StringIO(re.sub(r"(?i)facet\s+normal.*", "", text.read())))
     solids = loaded["geometry"].values() if "geometry" in loaded else [loaded]
     return _join_corners(np.concatenate([np.empty((0, 3)), *(solid["vertices"] for solid in solids)]))
 

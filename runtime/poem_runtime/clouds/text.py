@@ -100,9 +100,7 @@ def _find_first_point(lines: list[str]) -> tuple[int, _Dialect]:
                 continue
             below = [row for row in lines[start + 1 :] if len(dialect.numeric_columns(row)) >= 3]
             is_title = len(numeric) < len(cells) and below and _disagree(dialect, line, below[0])
-            # pandas heads unnamed columns with their numbers.
-            is_numbering = below and [cell for cell in cells if cell] == list(map(str, range(len(numeric))))
-            if is_title or (is_numbering and start == 0 and "." in below[0] and separator is not None):
+            if is_title or (start == 0 and separator and below and "." in below[0] and _numbers_columns(cells)):
                 break
             if separator is None and len(numeric) < len(cells) and not below and start + 1 < len(lines):
                 break
@@ -110,6 +108,12 @@ def _find_first_point(lines: list[str]) -> tuple[int, _Dialect]:
             return start, replace(dialect, decimal_comma=_has_decimal_commas(sample, dialect))
     example = next((line.strip()[:60] for line in reversed(lines) if line.strip()), "")
     raise PoemError(f"found no line with three numbers for x, y and z; the lines look like {example!r}")
+
+
+def _numbers_columns(cells: list[str]) -> bool:
+    """pandas heads unnamed columns with their numbers, and its index with nothing."""
+    numbers = cells if cells[0] else cells[1:]
+    return numbers == list(map(str, range(len(numbers))))
 
 
 def _disagree(dialect: _Dialect, line: str, following: str) -> bool:
@@ -202,7 +206,8 @@ class _Parser:
         words = [cell for cell in others if cell.lower() not in MISSING]
         if COMMENT.match(line) or len(cells) != self.width or len(cells) - len(others) < 2 or len(words) > 1:
             return False
-        return not (self.dialect.separator is None and words and words[0].rstrip(":").isalpha())
+        is_title = self.dialect.separator is None and words and words[0].rstrip(":").isalpha()
+        return not is_title and not _numbers_columns(cells)
 
     def _parse_regular(self, block: list[str]) -> np.ndarray | None:
         """NumPy's fast parser, or None if some line needs a closer look."""
