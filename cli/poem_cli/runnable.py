@@ -6,6 +6,7 @@ import numpy as np
 
 from poem_models.evaluation import Runnable
 from poem_runtime.artifact import Artifact, is_artifact, read
+from poem_runtime.description import Description
 
 
 def names_artifact(source: str) -> bool:
@@ -43,4 +44,4 @@ def _pytorch(source: str) -> Runnable:
             logits = net(*inputs).numpy()
         return logits.reshape(len(clouds), -1, logits.shape[-1])
 
-    return Runnable(forward, net.description, bool(net.description.categories))
+    return Runnable(forward, net.description or Description(task=net.spec.task), bool(net.spec.categories))

@@ -56,7 +56,7 @@ def _read_header(file: BinaryIO) -> MetaData:
     return MetaData(
         fields=tuple(f"padding{at}" if entries["FIELDS"][at] == "_" else entries["FIELDS"][at] for at in kept),
         size=tuple(int(entries["SIZE"][at]) for at in kept),
-        type=tuple(entries["TYPE"][at].upper() for at in kept),
+        type=tuple(entries["TYPE"][at].upper() for at in kept),  # type: ignore[misc]
         count=tuple(counts[at] for at in kept),
         points=int(entries["POINTS"][0]) if "POINTS" in entries else width * height,
         width=width,
@@ -67,16 +67,16 @@ def _read_header(file: BinaryIO) -> MetaData:
 
 def _read_text(file: BinaryIO, header: MetaData) -> dict[str, np.ndarray]:
     """pypcd4 splits on single spaces only, and would round map coordinates to their declared float."""
-    record = header.build_dtype()
+    names = header.build_dtype().names or ()
     start = file.tell()
     if not file.read(1 << 12).strip():
         check_held(header.points, 0)
     file.seek(start)
     table = np.loadtxt(file, ndmin=2)
     check_held(header.points, len(table))
-    if table.shape[1] != len(record):
-        raise PoemError(f"points have {table.shape[1]} values, but the header names {len(record)}")
-    fields = {name.lower(): column for name, column in zip(record.names, table.T, strict=True)}
+    if table.shape[1] != len(names):
+        raise PoemError(f"points have {table.shape[1]} values, but the header names {len(names)}")
+    fields = {name.lower(): column for name, column in zip(names, table.T, strict=True)}
     for name in {"rgb", "rgba"} & set(fields):
         # Packed colours are printed either as an integer or as the float with the same bits.
         column = fields[name]
@@ -94,5 +94,5 @@ def _read_compressed(file: BinaryIO, header: MetaData, size: int) -> np.ndarray:
     if expanded != header.points * header.build_dtype().itemsize:
         raise PoemError(f"{expanded:,} bytes of data do not fit the header's {header.points:,} points")
     file.seek(start)
-    with io.BytesIO(header.compose_header().encode() + file.read(8 + compressed)) as mended:
+    with io.BufferedReader(io.BytesIO(header.compose_header().encode() + file.read(8 + compressed))) as mended:
         return PointCloud.from_fileobj(mended).pc_data

@@ -76,7 +76,7 @@ def _read_header(file: BinaryIO) -> tuple[bool, list[_Element]]:
             raise PoemError(f"unknown PLY format {encoding!r}")
         if name not in TYPES and name != "double" and not name.startswith(("int", "uint", "float")):
             raise PoemError(f"unknown PLY type {name!r}")
-        return np.dtype(TYPES.get(name, name)).newbyteorder(BYTE_ORDERS[encoding])  # type: ignore[call-overload]
+        return np.dtype(BYTE_ORDERS[encoding] + np.dtype(TYPES.get(name, name)).str[1:])
 
     while file.tell() < MAX_HEADER_BYTES and (line := file.readline(MAX_HEADER_BYTES)):
         match line.decode("latin-1").lower().split():

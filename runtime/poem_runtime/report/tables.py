@@ -54,7 +54,7 @@ def all_tables(report: Report) -> list[Table]:
 
 def paper(report: Report) -> Table:
     model = report["paper_model"]
-    rows = [
+    rows: list[list[Any]] = [
         ["FLOPs", model["flops"], model["twin_params"], ""],
         ["BOPs", model["bops"], 0, ""],
         [
