@@ -2,12 +2,12 @@ import json
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 from torch import nn
 
 import poem_models
+from poem_compile.twin import open_session
 from poem_models.layers import BinaryLinear, Linear
 from poem_runtime.description import Description
 from poem_runtime.errors import PoemError
@@ -31,10 +31,7 @@ def binary_names(module):
 
 
 def run_onnx(model, **inputs):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})[0]
+    return open_session(model).run(None, {name: tensor.numpy() for name, tensor in inputs.items()})[0]
 
 
 @pytest.fixture(scope="module")
