@@ -94,5 +94,5 @@ def _read_compressed(file: BinaryIO, header: MetaData, size: int) -> np.ndarray:
     if expanded != header.points * header.build_dtype().itemsize:
         raise PoemError(f"{expanded:,} bytes of data do not fit the header's {header.points:,} points")
     file.seek(start)
-    with io.BufferedReader(io.BytesIO(header.compose_header().encode() + file.read(8 + compressed))) as mended:
-        return PointCloud.from_fileobj(mended).pc_data
+    with io.BytesIO(header.compose_header().encode() + file.read(8 + compressed)) as mended:
+        return PointCloud.from_fileobj(mended).pc_data  # type: ignore[arg-type]
