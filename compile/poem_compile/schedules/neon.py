@@ -41,7 +41,7 @@ NEON = NeonSchedule(
 # Where tbl is as quick as cnt (Cortex-A76 and later), 7 instructions do 384 multiply-adds.
 NEON_LOOKUP = NeonSchedule(
     vector_bytes=16,
-    counter=LookupCounter(rows=4, vectors=4, instruction="aarch64.neon.tbl1", shifts_bytes=True),
+    counter=LookupCounter(rows=2, vectors=8, instruction="aarch64.neon.tbl1", shifts_bytes=True),
     real_rows=4,
     real_vectors=4,
     multiplies_by_lane=True,
