@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
@@ -101,7 +102,7 @@ def _describe_kernels(plan: Plan) -> tuple[Kernel, ...]:
     kernels = []
     for node in (node for stage in plan.stages for node in stage.nodes):
         value, name, tap = node.outputs[0], OPERATORS[node.op_type][0], None
-        layout = {"channels": width_of(value), "row_bytes": stride_of(value)}
+        layout: dict[str, Any] = {"channels": width_of(value), "row_bytes": stride_of(value)}
         if value.dtype == BITS and node.op_type not in ("Columns", "Distinct"):
             name += "_threshold"
             if place := value.meta.get("tap"):

@@ -26,5 +26,5 @@ ELEMENTWISE: dict[str, Callable[..., Reals]] = {
     "Greater": lambda a, b: (a > b).astype(np.float32),
     "GreaterOrEqual": lambda a, b: (a >= b).astype(np.float32),
     "Equal": lambda a, b: (a == b).astype(np.float32),
-    "Where": lambda condition, a, b: np.where(condition != 0, a, b),
+    "Where": lambda condition, a, b: np.asarray(np.where(condition != 0, a, b)),
 }

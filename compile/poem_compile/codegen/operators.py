@@ -128,7 +128,7 @@ def _recall(site: Site, node: ir.Node, output: Table) -> None:
     counts, memo = site.operands(node)[0], site.memo(inputs_of(node)[1].producer())
     kept, new = (site.code.load_index(memo.counts, number) for number in range(2))
     words = {"element": "float32", "channels": ceil_div(counts.channels * ELEMENT_BYTES[counts.element], 4)}
-    target = output._replace(index=None, **words).from_row(kept)
+    target = output._replace(chosen=None, **words).from_row(kept)
     site.code.call(movement.concatenate, (counts._replace(**words),), target, new, False)
 
 

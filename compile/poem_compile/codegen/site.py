@@ -80,14 +80,14 @@ class Site:
             if source.const_value is not None or rows_of(source) == CLOUD:
                 return self._operand(node, source)
             return self.whole(source)._replace(
-                index=self.lists[index].neighbours if is_edges(value) else self.tile(index).start
+                chosen=self.lists[index].neighbours if is_edges(value) else self.tile(index).start
             )
         if (row := constant_of(value)) is not None:
             return self.constant_row(node, value, row)
         table = self.tile(value)
         if rows_of(value) == CLOUD:
             return table._replace(stride=0)
-        return table._replace(index=self.edges.centres) if self.loop and not is_edges(value) else table
+        return table._replace(chosen=self.edges.centres) if self.loop and not is_edges(value) else table
 
     def whole(self, value: ir.Value) -> Table:
         return _table(self.call.shared[value], value)
@@ -96,7 +96,7 @@ class Site:
         """The value's memory, from this site's first row."""
         if recall := made_by(value, "Recall"):
             memo = self.memo(inputs_of(recall)[1].producer())
-            return _table(self.call.private[recall, 0], value)._replace(index=memo.numbers)
+            return _table(self.call.private[recall, 0], value)._replace(chosen=memo.numbers)
         if value not in self.call.shared:
             return _table(self.call.private[(self.loop, value) if is_edges(value) else value], value)
         if rows_of(value) == SLICES:

@@ -121,7 +121,7 @@ def compare_block(
         groups = code.let(ceil_div(smaller(unfinished - top, TILE_ROWS), counter.rows))
         for group in code.range(groups):
             places = [top + group * counter.rows + row for row in range(counter.rows)]
-            counter.stage(code, [weights._replace(index=state.unfinished)], places, staged + group * group_bytes)
+            counter.stage(code, [weights._replace(chosen=state.unfinished)], places, staged + group * group_bytes)
         for group in code.range(groups):
             for row, counts in enumerate(counter.count(code, staged + group * group_bytes, lanes, inputs, element)):
                 place = top + group * counter.rows + row

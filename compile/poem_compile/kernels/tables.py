@@ -31,21 +31,21 @@ BYTE_COUNT_LIMIT = 254
 
 
 class Table(NamedTuple):
-    """Rows of channels. Row r of the table is row `index[r]` of the memory, if there is an index."""
+    """Rows of channels. Row r of the table is row `chosen[r]` of the memory, if there is such an int32 list."""
 
     start: Pointer
     stride: Expr  # 0 repeats one row
     element: str
     channels: Expr
-    index: Pointer | None = None
+    chosen: Pointer | None = None
 
     def row(self, code: Builder, row: Expr) -> Pointer:
-        return self.start + (row if self.index is None else code.load_index(self.index, row)) * self.stride
+        return self.start + (row if self.chosen is None else code.load_index(self.chosen, row)) * self.stride
 
     def from_row(self, row: Expr) -> "Table":
-        if self.index is None:
+        if self.chosen is None:
             return self._replace(start=self.start + row * self.stride)
-        return self._replace(index=self.index + row * 4)
+        return self._replace(chosen=self.chosen + row * 4)
 
     @property
     def repeats(self) -> bool:

@@ -77,10 +77,7 @@ def _threshold_reals(value: ir.Value, is_set: Callable[[Reals], Truths], tape: T
     ends = [lowest, highest]
     for number, step in enumerate(chain.steps):
         if np.isnan(np.asarray(directions(step))).any():
-            before = Chain(chain.source, chain.steps[:number])
-            turn = np.minimum(
-                _last_alike(lambda x, before=before: before.evaluate(x) > 0, lowest, highest), highest - 1
-            )  # type: ignore[misc]
+            turn = np.minimum(_turning_point(Chain(chain.source, chain.steps[:number]), lowest, highest), highest - 1)
             ends = [lowest, turn, turn + 1, highest]
 
     def bit(x: Reals) -> Truths:
@@ -92,6 +89,11 @@ def _threshold_reals(value: ir.Value, is_set: Callable[[Reals], Truths], tape: T
         cuts.append(np.where(last < high, _unrank(last), np.inf))
     low_cut, high_cut = np.sort(cuts, axis=0)[:2]
     return tape.apply("Threshold", chain.source, dtype=BITS, low=low_cut, high=high_cut, flips=bit(_unrank(lowest)))
+
+
+def _turning_point(before: Chain, low: Ranks, high: Ranks) -> Ranks:
+    """A step turns where its input, the result of the steps before it, changes sign."""
+    return _last_alike(lambda x: before.evaluate(x) > 0, low, high)
 
 
 def _last_alike(test: Callable[[Reals], Truths], low: Ranks, high: Ranks) -> Ranks:

@@ -31,7 +31,7 @@ def _flatten(node: ir.Node, tape: Tape) -> ir.Value | None:
     for part in inputs_of(node):
         inner = made_by(part, "Concat")
         parts += inputs_of(inner) if inner else [part]
-    return tape.like(node, parts, **({"parts": len(parts)} if node.op_type == "BitProduct" else {}))
+    return tape.like(node, parts, parts=len(parts)) if node.op_type == "BitProduct" else tape.concat(parts)
 
 
 def _step_before_concat(node: ir.Node, tape: Tape) -> ir.Value | None:

@@ -39,7 +39,9 @@ def _pool_counts(node: ir.Node, tape: Tape) -> ir.Value | None:
     product = made_by(counts, "BitProduct")
     if product and not (rises & falls).any() and chain.is_private and used_once(counts):
         # With its weights negated, a channel counts most - d.
-        negated = tape.like(product, inputs_of(product), positive=attribute(product, "positive") ^ rises[:, None])
+        negated = tape.like(
+            product, inputs_of(product), positive=attribute(product, "positive") ^ np.reshape(rises, (-1, 1))
+        )
         least = tape.apply("Mul", pooled(negated, "min"), np.where(rises, -1, 1))
         return chain.replay(tape, tape.apply("Add", least, np.where(rises, most, 0)))
     falls_after_rising = np.logical_or.accumulate(changes > 0) & (changes < 0)

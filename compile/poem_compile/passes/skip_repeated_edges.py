@@ -25,7 +25,8 @@ def _memoise(node: ir.Node, tape: Tape) -> ir.Value | None:
         return None
     if counts.dtype == BITS or any(user.op_type != "Pool" for user in counts.consumers()):
         return None
-    stack, bits = [], counts
+    stack: list[ir.Node] = []
+    bits = counts
     while (product := made_by(bits, "BitProduct")) and len(product.inputs) == 1 and (bits is counts or used_once(bits)):
         stack.insert(0, product)
         bits = inputs_of(product)[0]
