@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from poem_cli import commands
-from poem_runtime.errors import PoemError
+from poem_runtime.errors import PoemError, install_advice
 
 # The extra that installs each third-party module.
 EXTRAS = {
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         extra = next((extra for extra, modules in EXTRAS.items() if module in modules), None)
         if extra is None:
             raise
-        message = f"{module} is missing; install the {extra} extra: pip install 'poem-edge[{extra}]'"
+        message = f"{module} is missing; {install_advice(extra)}"
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would complain again when it flushes on the way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -71,7 +71,7 @@ def test_bad_input_is_one_line_and_loses_nothing(folder, capsys, arguments, reas
 def test_a_missing_extra_is_named(folder, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     assert main(["compile", "tiny.onnx", "-o", "tiny.poem"]) == 1
-    assert "poem-edge[compile]" in capsys.readouterr().err
+    assert "pip install '.[compile]'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("description", "target"), [(CLASSIFIER, "host"), (SEGMENTER, "host"), (CLASSIFIER, "pi4")])

@@ -6,7 +6,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from poem_runtime.errors import PoemError
+from poem_runtime.errors import PoemError, install_advice
 
 NETWORK = "pointnet-lite"
 EPOCHS = 10
@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> int:
     # A missing extra should show before the training, not after it.
     for module in ("torch", "onnxruntime", "jinja2"):
         if find_spec(module) is None:
-            raise PoemError(f"the demo needs {module}; install the all extra: pip install 'poem-edge[all]'")
+            raise PoemError(f"the demo needs {module}; {install_advice('all')}")
 
     import poem_compile
     import poem_models

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from poem_runtime.clouds.cloud import MAX_POINTS, Cloud, keep_finite
-from poem_runtime.errors import PoemError
+from poem_runtime.errors import PoemError, install_advice
 
 __all__ = ["MAX_POINTS", "Cloud", "cloud_files", "read_cloud"]
 
@@ -58,7 +58,7 @@ def read_cloud(path: str | os.PathLike[str], columns: int | None = None) -> Clou
     except PoemError as error:
         raise PoemError(f"{path}: {error}") from error
     except ModuleNotFoundError as error:
-        raise PoemError(f"{path}: {suffix} files need {error.name}; pip install 'poem-edge[clouds]'") from error
+        raise PoemError(f"{path}: {suffix} files need {error.name}; {install_advice('clouds')}") from error
     except MemoryError as error:
         raise PoemError(f"{path}: there is not enough memory to read it") from error
     except OSError as error:
