@@ -61,7 +61,7 @@ def train(
         identity = {
             **asdict(recipe),
             **asdict(net.spec),
-            "data": zlib.crc32(training.points.ravel(), zlib.crc32(training.labels.ravel())),
+            "data": zlib.crc32(training.points.ravel().data, zlib.crc32(training.labels.ravel().data)),
             "teacher": teacher is not None,
         }
         history: list[dict[str, float]] = []
