@@ -135,7 +135,8 @@ _FUNCTIONS = {
     features = ReduceSum<keepdims = 0>(parts, at2)
     }}""",
     # With q = p - p_i, the squared distance from p_i + x is |x|^2 + min over q of (|q|^2 - 2 q.x): one small product
-    # for each point. The terms nearly cancel close to the surface, hence double precision.
+    # for each point. The terms nearly cancel close to the surface, hence double precision. The loop's condition is
+    # spelled out, since tools drop an empty last input and ONNX Runtime then refuses the node.
     "DistanceField": f"""(xyz, offsets) => (field) {{ {_CONSTANTS}
     cloud = Cast<to = 11>(xyz)
     places = Cast<to = 11>(offsets)
@@ -147,7 +148,10 @@ _FUNCTIONS = {
     columns = Transpose<perm = [1, 0]>(lifted_places)
     size_row = Shape<start = 1, end = 2>(xyz)
     size = Squeeze(size_row)
-    by_point = Loop(size, "") <body = around (int64 point, bool going) => (bool still_going, double[?, ?] least) {{
+    always = Constant<value = bool {{1}}>()
+    by_point = Loop(size, always) <body = around (
+        int64 point, bool going
+    ) => (bool still_going, double[?, ?] least) {{
         still_going = Identity(going)
         address = Unsqueeze(point, at0)
         centre = Gather<axis = 1>(cloud, address)

@@ -18,6 +18,7 @@ from scipy.stats import ortho_group
 import poem_compile
 import poem_models
 import poem_runtime
+from poem_compile.compare import compare
 from poem_compile.twin import open_session
 from poem_runtime.runner import load_anywhere
 from settled_networks import CATEGORIES, blobs, degenerate_clouds, settled
@@ -94,6 +95,14 @@ def test_the_export_is_valid_and_runs_in_onnx_runtime(case):
     clouds, category, expected = examples(case)
     inputs = {"points": clouds} | ({} if category is None else {"category": category})
     assert_mostly_equal(open_session(exported).run(None, inputs)[0], expected)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_no_layer_differs_from_onnx_runtime_by_more_than_rounding(case):
+    _, exported, model = built(case)
+    clouds, category, _ = examples(case)
+    comparison = compare(model, exported, clouds[:3], category)
+    assert not comparison.fault, comparison.summary()
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
