@@ -10,6 +10,8 @@ import pytest
 
 import poem_compile
 from poem_compile import backend, rows, targets
+from poem_compile.codegen import memory
+from poem_compile.kernels import repeats
 from poem_compile.program import Machine
 from poem_compile.reference import evaluate
 from poem_runtime.runner import load_anywhere
@@ -104,3 +106,15 @@ def test_kernels_agree_with_numpy(schedule, network):
         else:
             np.testing.assert_array_equal(found, expected(network, points))
     assert three(grid_cloud(points, points)).tobytes() == found.tobytes()
+
+
+def test_a_full_memo_of_edge_results_starts_afresh(monkeypatch):
+    for module in (repeats, memory):
+        monkeypatch.setattr(module, "KEPT_RESULTS", 300)
+    net = Sketch(4)
+    near = net.search("Nearest", [net.points, net.points], (rows.POINTS, 16))
+    ends = net.apply("Add", net.group(net.real(net.points, 64), near), net.real(net.points, 64))
+    imported = net.imported(net.pool(net.unit(net.unit(ends, 64), 128)))
+    model, cloud = load_anywhere(poem_compile.compile(imported)), grid_cloud(500)
+    assert "distinct_rows" in [kernel.name for kernel in model.manifest.kernels]
+    np.testing.assert_array_equal(model(cloud), evaluate(imported.graph, cloud))

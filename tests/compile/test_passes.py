@@ -174,4 +174,4 @@ def test_repeated_edges_are_skipped_only_where_their_bits_fit_a_word(inputs, ski
     ball = net.search("BallQuery", [net.points, net.points], (rows.POINTS, 6), radius=0.5)
     offsets = net.apply("Sub", net.group(net.points, ball), net.points)
     graph, _ = optimised(net, net.pool(net.unit(net.unit(net.real(offsets, inputs), 64), 128)))
-    assert len(nodes(graph, "Distinct")) == len(nodes(graph, "Recall")) == skipped
+    assert len(nodes(graph, "Distinct")) == skipped

@@ -14,9 +14,9 @@ from poem_compile.codegen.site import Call, Site
 from poem_compile.codegen.stages import EdgeLoop, Stage, is_edges
 from poem_compile.kernels.builder import Builder, Library, Pointer
 from poem_compile.kernels.movement import EdgeLists, list_edges
-from poem_compile.kernels.tables import ROW_GRANULE, TILE_ROWS, Table
+from poem_compile.kernels.tables import ROW_GRANULE, TILE_ROWS
 from poem_compile.kernels.vectors import Expr, cast, ceil_div, filled, round_up, smaller
-from poem_compile.rows import CLOUD, POINTS, attribute, channels_of
+from poem_compile.rows import CLOUD, POINTS, attribute
 from poem_runtime.records import Arena
 
 
@@ -124,12 +124,7 @@ class StageWriter:
 
     def _write_kernel(self, site: Site, node: ir.Node) -> None:
         code, value = self._code, node.outputs[0]
-        if node.op_type == "Store":
-            output = Table(self._call.output, 4 * channels_of(value), "float32", channels_of(value)).from_row(
-                site.first
-            )
-        else:
-            output = site.tile(value)
+        output = site.output(value)
         OPERATORS[node.op_type][1](site, node, output)
         numbers = [cast("int32", number) for number in (next(self._kernel_numbers), site.first, site.rows)]
         slots = (

@@ -95,7 +95,7 @@ def place_private(stage: Stage, stored: set[ir.Value]) -> Placement:
                 use((step, number), 4 * edge_list_bytes(step), *span)
         for node in nodes:
             for value in _touched(node):
-                if made_by(value, "Store", "Recall"):
+                if made_by(value, "Store") or "kept_by" in value.meta:
                     continue
                 if isinstance(step, EdgeLoop) and is_edges(value):
                     use((step, value), stride_of(value) * edges_per_trip(step.neighbours), time, time)
@@ -114,7 +114,7 @@ def _state_sizes(node: ir.Node, step: ir.Node | EdgeLoop) -> list[int]:
         return state_sizes([channels_of(part) for part in inputs_of(node)], channels_of(output))
     if node.op_type == "Distinct" and isinstance(step, EdgeLoop):
         return [8, edge_list_bytes(step), edge_list_bytes(step), *Cache.sizes(stride_of(output))]
-    return [KEPT_RESULTS * stride_of(output)] if node.op_type == "Recall" else []
+    return [(KEPT_RESULTS + ROW_GRANULE) * stride_of(output)] if "kept_by" in output.meta else []
 
 
 def place(buffers: dict[Hashable, Buffer]) -> Placement:

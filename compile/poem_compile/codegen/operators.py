@@ -16,8 +16,8 @@ from poem_compile.kernels.least_mismatches import State, least_mismatches
 from poem_compile.kernels.nearest import nearest
 from poem_compile.kernels.real_product import real_product
 from poem_compile.kernels.repeats import Cache, distinct_rows
-from poem_compile.kernels.tables import BITS, ELEMENT_BYTES, Panels, Table, into_panels, pack_rows, packed_bytes
-from poem_compile.kernels.vectors import cast, ceil_div, splat
+from poem_compile.kernels.tables import BITS, Panels, Table, into_panels, pack_rows, packed_bytes
+from poem_compile.kernels.vectors import cast, splat
 from poem_compile.passes.rewriting import inputs_of
 from poem_compile.rows import attribute, channels_of, rows_of
 
@@ -59,6 +59,7 @@ def _formula(site: Site, node: ir.Node, output: Table) -> None:
             bound("low", low),
             bound("high", high) if np.isfinite(high).any() else None,
             site.constant(node, "flips", lambda: np.packbits(flips, bitorder="little")) if flips.any() else None,
+            tuple(np.flatnonzero(np.isfinite(high)).tolist()),
         )
     site.code.call(formula, site.operands(node), node.outputs[0].meta["steps"], cuts, output, site.rows)
 
@@ -123,15 +124,6 @@ def _distinct(site: Site, node: ir.Node, output: Table) -> None:
     site.code.call(distinct_rows, bits, site.edges.slots, site.memo(node), output, site.rows, earlier)
 
 
-def _recall(site: Site, node: ir.Node, output: Table) -> None:
-    """Keep the new rows' counts. The output is a view of all that are kept."""
-    counts, memo = site.operands(node)[0], site.memo(inputs_of(node)[1].producer())
-    kept, new = (site.code.load_index(memo.counts, number) for number in range(2))
-    words = {"element": "float32", "channels": ceil_div(counts.channels * ELEMENT_BYTES[counts.element], 4)}
-    target = output._replace(chosen=None, **words).from_row(kept)
-    site.code.call(movement.concatenate, (counts._replace(**words),), target, new, False)
-
-
 def _pool(site: Site, node: ir.Node, output: Table) -> None:
     (source,), target = site.operands(node), output.from_row(site.first_centre)
     site.code.call(pooling.pool_neighbours, source, attribute(node, "how"), site.edges.starts, target, site.centres)
@@ -191,7 +183,6 @@ OPERATORS: dict[str, tuple[str, Callable[[Site, ir.Node, Table], None]]] = {
     "CountThreshold": ("count", _count_threshold),
     "LeastMismatches": ("bit_product_pool", _least_mismatches),
     "Distinct": ("distinct_rows", _distinct),
-    "Recall": ("keep_results", _recall),
     "Pool": ("pool_neighbours", _pool),
     "Partial": ("pool_rows", _partial),
     "Merge": ("merge_slices", _merge),

@@ -94,20 +94,27 @@ class Site:
 
     def tile(self, value: ir.Value) -> Table:
         """The value's memory, from this site's first row."""
-        if recall := made_by(value, "Recall"):
-            memo = self.memo(inputs_of(recall)[1].producer())
-            return _table(self.call.private[recall, 0], value)._replace(chosen=memo.numbers)
+        if distinct := value.meta.get("kept_by"):
+            return _table(self.call.private[value.producer(), 0], value)._replace(chosen=self.memo(distinct).numbers)
         if value not in self.call.shared:
             return _table(self.call.private[(self.loop, value) if is_edges(value) else value], value)
         if rows_of(value) == SLICES:
             return self.whole(value).from_row(self.slice)
         return self.whole(value).from_row(0 if rows_of(value)[:1] == CLOUD else self.first)
 
-    def memo(self, distinct: ir.Node | None) -> Memo:
+    def output(self, value: ir.Value) -> Table:
+        """Where the value's kernel writes. The results for new rows go after those that are kept."""
+        if made_by(value, "Store"):
+            return Table(self.call.output, 4 * width_of(value), "float32", width_of(value)).from_row(self.first)
+        if distinct := value.meta.get("kept_by"):
+            return self.tile(value)._replace(chosen=None).from_row(self.code.load_index(self.memo(distinct).counts, 0))
+        return self.tile(value)
+
+    def memo(self, distinct: ir.Node) -> Memo:
         counts, numbers, slots, *cache = (self.call.private[distinct, number] for number in range(5))
         return Memo(counts, numbers, slots, Cache(*cache))
 
-    def among_new_rows(self, distinct: ir.Node | None) -> "Site":
+    def among_new_rows(self, distinct: ir.Node) -> "Site":
         """The run of edges, narrowed to those that a Distinct let through."""
         memo = self.memo(distinct)
         lists = {index: edges._replace(slots=memo.slots) for index, edges in self.lists.items()}

@@ -181,10 +181,10 @@ class Builder:
         with self._block(lambda body: tirx.For(trip, self.expression(0), extent, tirx.ForKind.SERIAL, body)):
             yield trip * step
 
-    def chunks(self, count: Expr, size: int) -> Iterator[tuple[Expr, int]]:
+    def chunks(self, count: Expr, size: int, unrolled: bool = False) -> Iterator[tuple[Expr, int]]:
         """(start, length) of a loop over whole chunks, then of what is left. A run-time count is rounded up."""
         rest = count % size if isinstance(count, int) else 0
-        for start in self.range(count - rest, size):
+        for start in range(0, count - rest, size) if unrolled else self.range(count - rest, size):
             yield start, size
         if rest:
             yield count - rest, rest

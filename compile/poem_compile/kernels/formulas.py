@@ -30,6 +30,8 @@ Step = tuple[str, tuple[int, ...]]
 REAL_VECTORS = 4
 # More repeated vectors than this would only be spilled, so they are loaded where they are used.
 HOISTED_VECTORS = 16
+# Up to this width each word of a threshold gets its own code, which compares with a high cut only where there is one.
+UNROLLED_CHANNELS = 256
 
 
 class Cuts(NamedTuple):
@@ -38,6 +40,13 @@ class Cuts(NamedTuple):
     low: Table
     high: Table | None
     flips: Pointer | None
+    two_sided: tuple[int, ...]  # the channels whose high cut is finite
+
+    def needs_high(self, channel: Expr, lanes: int) -> bool:
+        """Whether the vector from `channel` may have such a channel. They are rare: each takes a negative slope."""
+        if isinstance(channel, int):
+            return any(channel <= other < channel + lanes for other in self.two_sided)
+        return bool(self.two_sided)
 
 
 def formula(
@@ -45,7 +54,9 @@ def formula(
 ) -> None:
     lanes = code.schedule.real_lanes
     tables = [*operands, *([table for table in (cuts.low, cuts.high) if table] if cuts else [])]
-    for first, vectors in code.chunks(ceil_div(output.channels, lanes), 64 // lanes if cuts else REAL_VECTORS):
+    width = 64 // lanes if cuts else REAL_VECTORS
+    unrolled = bool(cuts and cuts.high) and output.channels <= UNROLLED_CHANNELS
+    for first, vectors in code.chunks(ceil_div(output.channels, lanes), width, unrolled):
         channels = [(first + number) * lanes for number in range(vectors)]
         repeated = [number for number, table in enumerate(tables) if table.repeats][: HOISTED_VECTORS // vectors]
         hoisted = {n: [_load(code, tables[n], tables[n].start, channel) for channel in channels] for n in repeated}
@@ -65,7 +76,7 @@ def formula(
                     code.store(target + channel * 4, values[-1])
                     continue
                 above = [values[-1] > bound for bound in bounds]
-                masks.append(code.let(tirx.BitwiseXor(*above) if cuts.high else above[0]))
+                masks.append(code.let(tirx.BitwiseXor(*above) if cuts.needs_high(channel, lanes) else above[0]))
             if cuts:
                 word, byte = code.schedule.pack(code, masks), floor_div(channels[0], 8)
                 code.store(target + byte, word ^ code.load(dtype_of(word), cuts.flips + byte) if cuts.flips else word)

@@ -12,8 +12,8 @@ from poem_compile.kernels.vectors import Expr, cast, ceil_div, filled, fold, lik
 SLOT_BITS = 12
 # Odd, with well-mixed bits (the golden ratio's), so that a product's high bits depend on every bit below.
 HASH_FACTOR = 0x1E3779B97F4A7C15
-# Rows whose results are kept before the cache starts afresh: 384 KB at 128 channels, which most L2 caches hold.
-KEPT_RESULTS = 3072
+# Rows whose results are kept before the cache starts afresh. PointNet++ was 2% slower with 3,072, and 5% with 1,536.
+KEPT_RESULTS = 8192
 
 
 class Cache(NamedTuple):

@@ -9,7 +9,7 @@ of mismatches UINT8 or UINT16.
     Threshold(x; low, high, flips)                   bits: (x > low) xor (x > high) xor flips
     CountThreshold(counts; offsets, limits, floors)  bits: count + offset, wrapped to a signed number, > limit
     LeastMismatches(bits...; positive, floors)       a BitProduct's minimum over each slice of the points
-    Distinct(bits), Recall(counts, distinct)         the edges whose bits are new; every edge's counts from theirs
+    Distinct(bits)                                   the edges whose bits are new; the products after it keep results
     Partial(x; how), Merge(partial; how)             a pool over points: over each slice of them, then over the slices
     Columns(x)                                       x with a point in each lane, for searching
     Formula(x...)                                    fused elementwise steps, which may end in a threshold

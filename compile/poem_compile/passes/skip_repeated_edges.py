@@ -23,7 +23,7 @@ def _memoise(node: ir.Node, tape: Tape) -> ir.Value | None:
     counts = node.outputs[0]
     if node.op_type != "BitProduct" or len(rows_of(counts)) < 2 or int(rows_of(counts)[1]) > KEPT_RESULTS // 2:
         return None
-    if counts.dtype == BITS or any(user.op_type != "Pool" for user in counts.consumers()):
+    if counts.dtype == BITS or "distinct" in node.meta or any(user.op_type != "Pool" for user in counts.consumers()):
         return None
     stack: list[ir.Node] = []
     bits = counts
@@ -32,9 +32,10 @@ def _memoise(node: ir.Node, tape: Tape) -> ir.Value | None:
         bits = inputs_of(product)[0]
     if channels_of(bits) > MOST_INPUTS or sum(attribute(n, "positive").size for n in stack) < LEAST_MULTIPLY_ADDS:
         return None
-    value = distinct = tape.apply("Distinct", bits, dtype=BITS)
-    tape.nodes[-1].name = stack[0].name
+    value = tape.apply("Distinct", bits, dtype=BITS)
+    tape.nodes[0].name = stack[0].name
     for product in stack:
         value = tape.like(product, [value])
         tape.nodes[-1].meta["distinct"] = tape.nodes[0]
-    return tape.add("Recall", [value, distinct], rows_of(counts), channels_of(counts), counts.dtype)
+    value.meta["kept_by"] = tape.nodes[0]
+    return value
