@@ -7,13 +7,13 @@ import numpy as np
 import onnx_ir as ir
 
 from poem_compile.passes.rewriting import inputs_of
-from poem_compile.rows import POINTS, Rows, attribute, channels_of, constant_of, rows_of
+from poem_compile.rows import POINTS, SEARCHES, Rows, attribute, channels_of, constant_of, rows_of
 from poem_runtime.records import Layer, Work
 
 KINDS = {
     **dict.fromkeys(("Dense", "BitProduct"), "product"),
     "Transform": "transform",
-    **dict.fromkeys(("FarthestPoints", "BallQuery", "Nearest", "DistanceField"), "geometry"),
+    **dict.fromkeys(SEARCHES, "geometry"),
 }
 
 

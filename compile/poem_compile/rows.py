@@ -43,6 +43,8 @@ Rows = tuple[int | str, ...]
 CLOUD: Rows = (1,)
 SLICES: Rows = ("slices",)  # a row for each slice of a pool that threads share
 
+SEARCHES = ("FarthestPoints", "BallQuery", "Nearest", "DistanceField")
+
 REAL = ir.DataType.FLOAT
 INDEX = ir.DataType.INT32
 

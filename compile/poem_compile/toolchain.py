@@ -45,11 +45,6 @@ def link(objects: Sequence[bytes], *flags: str) -> bytes:
     return _combine(objects, "ld.lld", *LINK_FLAGS, *flags, "-o")
 
 
-def link_shared(objects: Sequence[bytes]) -> bytes:
-    """A library for this process, which supplies whatever the objects leave undefined, such as `memcpy`."""
-    return link(objects, *SHARED, "-z", "undefs")
-
-
 def archive(objects: Sequence[bytes]) -> bytes:
     return _combine(objects, "ar", "rcsD", "--format=gnu")
 

@@ -16,7 +16,7 @@ from poem_compile.kernels.builder import Builder, Library, Pointer
 from poem_compile.kernels.movement import EdgeLists, list_edges
 from poem_compile.kernels.tables import ROW_GRANULE, TILE_ROWS
 from poem_compile.kernels.vectors import Expr, cast, ceil_div, filled, round_up, smaller
-from poem_compile.rows import CLOUD, POINTS, attribute
+from poem_compile.rows import CLOUD, attribute
 from poem_runtime.records import Arena
 
 
@@ -33,12 +33,12 @@ class StageWriter:
         self._kernel_numbers = count(sum(len(stage.nodes) for stage in plan.stages[:number]))
         code = self._code = Builder(library)
         code.constants, points, output, arena, private, self._probe = (code.pointer_parameter() for _ in range(6))
-        self._count, category, self._part, self._parts = (cast(code.index, code.parameter("int32")) for _ in range(4))
-        self._tiled_points = code.let(round_up(self._count, TILE_ROWS))
+        total, category, self._part, self._parts = (cast(code.index, code.parameter("int32")) for _ in range(4))
+        self._tiled_points = code.let(round_up(total, TILE_ROWS))
         code.capacity = self._tiled_points + plan.most_centres
         code.scratch = private + plan.tile_bytes
         shared, tiles = self._buffers(arena, plan.shared), self._buffers(private, plan.private[number])
-        self._call = Call(code, plan.constants, points, output, self._count, category, shared, tiles, self._slices_of)
+        self._call = Call(code, plan.constants, points, output, total, category, shared, tiles, self._slices_of)
         self._write_loops()
         code.finish(f"{self._symbol}_body")
         plan.scratch |= code.scratch_needed
@@ -69,7 +69,7 @@ class StageWriter:
         A sum depends on where it is cut, so a stage that sums is cut the same way for every thread count.
         """
         code = self._code
-        total = code.expression(self._count if stage.rows == (POINTS,) else stage.rows[0])
+        total = code.expression(self._call.row_count(stage.rows[0]))
         if any(node.op_type == "Partial" and attribute(node, "how") in ("sum", "mean") for node in stage.nodes):
             size = round_up(ceil_div(total, MOST_SLICES), TILE_ROWS)
         else:
@@ -86,7 +86,7 @@ class StageWriter:
     def _write_loops(self) -> None:
         code = self._code
         if self._stage.rows == CLOUD:
-            self._write_tile(Site(self._call, self._stage, 0, 0, 0, 0, 1, 1))
+            self._write_tile(Site(self._call, 0, 0, 0, 0, 1, 1))
             return
         total, size, slices = self._slicing(self._stage)
         first_slice, end_slice = (code.let(tirx.truncdiv(slices * (self._part + n), self._parts)) for n in range(2))
@@ -95,9 +95,7 @@ class StageWriter:
             length = code.let(smaller(total - number * size, size))
             for earlier in code.range(length, TILE_ROWS):
                 first, rows = code.let(number * size + earlier), code.let(smaller(length - earlier, TILE_ROWS))
-                self._write_tile(
-                    Site(self._call, self._stage, number, earlier, length - earlier - rows, first, rows, TILE_ROWS)
-                )
+                self._write_tile(Site(self._call, number, earlier, length - earlier - rows, first, rows, TILE_ROWS))
 
     def _write_tile(self, site: Site) -> None:
         for step in self._stage.steps:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from poem_compile.codegen.constants import Constants
 from poem_compile.codegen.memory import element_of, stride_of, width_of
-from poem_compile.codegen.stages import EdgeLoop, Stage, is_edges
+from poem_compile.codegen.stages import EdgeLoop, is_edges
 from poem_compile.kernels.builder import Builder, Pointer
 from poem_compile.kernels.columns import Columns
 from poem_compile.kernels.movement import EdgeLists
@@ -43,7 +43,6 @@ class Site:
     """A tile of a stage's rows, or a run of that tile's edges."""
 
     call: Call
-    stage: Stage
     slice: Expr
     earlier: Expr  # the slice's rows before and after the tile
     later: Expr

@@ -11,7 +11,7 @@ from tvm import tirx
 
 from poem_compile.kernels.builder import CACHE_LINE, Builder, Pointer
 from poem_compile.kernels.repeats import Cache, copy_words
-from poem_compile.kernels.tables import ELEMENT_BYTES, TILE_ROWS, Panels, Table, packed_bytes
+from poem_compile.kernels.tables import BITS, ELEMENT_BYTES, TILE_ROWS, Panels, Table, packed_bytes, row_bytes
 from poem_compile.kernels.vectors import (
     Expr,
     cast,
@@ -26,7 +26,7 @@ from poem_compile.kernels.vectors import (
 
 # The words of a row are unrolled, and rows wider than this hardly ever repeat.
 MOST_INPUTS = 1024
-# Past this many points in a block, channels that could have finished earlier cost more than the wider tile saves.
+# A channel finishes only at the end of a block, so a wider block does more work that is not needed.
 MOST_BLOCK_POINTS = 128
 
 
@@ -39,8 +39,12 @@ class State(NamedTuple):
     cache: Cache
 
 
+def _joined_row_bytes(widths: list[int]) -> int:
+    return sum(row_bytes(BITS, width) for width in widths)
+
+
 def state_sizes(widths: list[int], channels: int) -> list[int]:
-    row = 8 * sum(ceil_div(width, 64) for width in widths)
+    row = _joined_row_bytes(widths)
     return [8, 4 * channels + CACHE_LINE, row * (MOST_BLOCK_POINTS + 1), *Cache.sizes(row)]
 
 
@@ -59,7 +63,7 @@ def least_mismatches(
     schedule = code.schedule
     vectors = min(schedule.counter.vectors, MOST_BLOCK_POINTS // schedule.vector_bytes)
     block = vectors * schedule.vector_bytes
-    stride = 8 * sum(ceil_div(part.channels, 64) for part in parts)
+    stride = _joined_row_bytes([part.channels for part in parts])
     waiting = Table(state.waiting, stride, weights.element, 8 * packed_bytes(parts))
     with code.when(earlier == 0):
         _reset(code, state, output)

@@ -3,9 +3,7 @@
 import onnx_ir as ir
 
 from poem_compile.passes.rewriting import Tape, edge_group, inputs_of, made_by, rewrite
-from poem_compile.rows import CLOUD, SLICES, attribute, channels_of, rows_of
-
-SEARCHES = ("FarthestPoints", "BallQuery", "Nearest", "DistanceField")
+from poem_compile.rows import CLOUD, SEARCHES, SLICES, attribute, channels_of, rows_of
 
 
 def prepare_kernels(graph: ir.Graph) -> None:

@@ -11,7 +11,7 @@ from poem_compile.passes.rewriting import BITS, Tape, inputs_of, made_by, rewrit
 from poem_compile.rows import attribute, channels_of, rows_of
 
 MOST_INPUTS = 64
-# Looking an edge up costs about as much as 1,500 1-bit multiply-adds.
+# Looking an edge up costs about as much as 2,500 1-bit multiply-adds on AVX2.
 LEAST_MULTIPLY_ADDS = 8192
 
 
