@@ -19,22 +19,14 @@ def exporting() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
-def _is_cpu_float(x: Tensor) -> bool:
+def is_cpu_float(x: Tensor) -> bool:
     return x.device.type == "cpu" and x.dtype == torch.float32 and not exporting()
 
 
-def _bits(x: Tensor) -> Tensor:
-    """1 where x > 0, else 0. Comparing straight into floats is vectorised; going through booleans is not."""
-    return torch.gt(x, 0, out=torch.empty_like(x))
-
-
 def _signs(x: Tensor) -> Tensor:
-    bits = _bits(x)
+    """Comparing straight into floats is vectorised; going through booleans is not."""
+    bits = torch.gt(x, 0, out=torch.empty_like(x))
     return torch.add(x.new_full((), -1), bits, alpha=2, out=bits)
-
-
-def _through_window(gradient: Tensor, x: Tensor) -> Tensor:
-    return torch.ops.aten.hardtanh_backward(gradient, x, -_WINDOW, _WINDOW)
 
 
 class _Sign(torch.autograd.Function):
@@ -46,7 +38,9 @@ class _Sign(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         (x,) = ctx.saved_tensors
-        return _through_window(gradient, x) if x.dtype == torch.float32 else gradient * (x.abs() <= 1)
+        if x.dtype != torch.float32:
+            return gradient * (x.abs() <= 1)
+        return torch.ops.aten.hardtanh_backward(gradient, x, -_WINDOW, _WINDOW)
 
 
 def sign(x: Tensor) -> Tensor:
@@ -73,7 +67,7 @@ class _PReLU(torch.autograd.Function):
 
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
     """where(x > 0, x, x * slope), with a slope for each channel of the last axis."""
-    if _is_cpu_float(x):
+    if is_cpu_float(x):
         return _PReLU.apply(x.reshape(-1, x.shape[-1]), slope).view(x.shape)
     if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
         # F.prelu wants the channels on axis 1, whereas the ONNX operator broadcasts.
@@ -81,31 +75,7 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
     return torch.where(x > 0, x, x * slope.to(x.dtype))
 
 
-class _ScaledSignProduct(torch.autograd.Function):
-    """Works on bits h = (sign + 1) / 2, which take one pass less to make than signs."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor) -> Tensor:
-        bits = _bits(x)
-        ctx.save_for_backward(x, bits, weights)
-        return torch.addmm(-weights.sum(1), bits, weights.T, alpha=2)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        x, bits, weights = ctx.saved_tensors
-        to_weights = torch.addmm(-gradient.sum(0)[:, None], gradient.T, bits, alpha=2)
-        return _through_window(gradient @ weights, x), to_weights
-
-
-def sign_product(x: Tensor, signs: Tensor, scale: Tensor) -> Tensor:
-    """sign(x) @ signs.T * scale."""
-    rows = x.reshape(-1, x.shape[-1])
-    if _is_cpu_float(x) and len(rows) > x.shape[-1]:
-        return _ScaledSignProduct.apply(rows, signs * scale[:, None]).view(*x.shape[:-1], -1)
-    return F.linear(sign(x), signs) * scale
-
-
-def _dense_winners(x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def _winners(x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     _, rows, _ = x.shape
     found = [
         # Pooling a channels-last image is PyTorch's one vectorised argmax.
@@ -116,25 +86,17 @@ def _dense_winners(x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     return best, winners.int()
 
 
-def _packed_winners(x: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
-    from poem_compile import eager  # TVM takes a second to import, and only training needs it
-
-    best, winners = eager.pooled_product(x.detach().numpy(), signs.detach().numpy())
-    return torch.from_numpy(best), torch.from_numpy(winners)
-
-
 class _PooledProduct(torch.autograd.Function):
     """Only each channel's winning row has a gradient, so both backward products are weighted sums of a few rows."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, binary: bool) -> Tensor:
-        best, winners = (_packed_winners if binary else _dense_winners)(x, weights)
+    def forward(ctx: Any, x: Tensor, weights: Tensor) -> Tensor:
+        best, winners = _winners(x, weights)
         ctx.save_for_backward(x, weights, winners)
-        ctx.binary = binary
         return best
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         x, weights, winners = ctx.saved_tensors
         groups, rows, inputs = x.shape
         table = x.view(-1, inputs)
@@ -146,12 +108,10 @@ class _PooledProduct(torch.autograd.Function):
             chunk = table[first * rows : (first + step) * rows]
             to_weights += F.embedding_bag(
                 (winning_rows[first : first + step] - first * rows).T.contiguous(),
-                _bits(chunk) if ctx.binary else chunk.detach(),
+                chunk.detach(),
                 per_sample_weights=gradient[first : first + step].T.contiguous(),
                 mode="sum",
             )
-        if ctx.binary:
-            to_weights.mul_(2).sub_(gradient.sum(0)[:, None])
 
         # NumPy sorts one- and two-byte keys by radix.
         keys = winners.numpy().astype(np.min_scalar_type(rows - 1))
@@ -164,12 +124,14 @@ class _PooledProduct(torch.autograd.Function):
             per_sample_weights=gradient.gather(1, channels).flatten(),
             mode="sum",
         )
-        return (_through_window(to_x, table) if ctx.binary else to_x).view(x.shape), to_weights, None
+        return to_x.view(x.shape), to_weights
 
 
-def pooled_product(x: Tensor, weights: Tensor, *, binary: bool) -> Tensor:
-    """(x @ weights.T).max(-2); if `binary`, of sign(x) and weights that are already +-1."""
-    if not _is_cpu_float(x):
-        return F.linear(sign(x) if binary else x, weights).max(-2).values
-    groups = x.reshape(-1, *x.shape[-2:]).contiguous()
-    return _PooledProduct.apply(groups, weights.contiguous(), binary).view(*x.shape[:-2], -1)
+def pooled_products(x: Tensor, weights: Tensor, *, with_means: bool = False) -> list[Tensor]:
+    """The maximum of x @ weights.T over the last axis but one, and then its mean if that is asked for."""
+    if is_cpu_float(x):
+        groups = x.reshape(-1, *x.shape[-2:]).contiguous()
+        best = _PooledProduct.apply(groups, weights.contiguous()).view(*x.shape[:-2], -1)
+    else:
+        best = F.linear(x, weights).max(-2).values
+    return [best, F.linear(x.mean(-2), weights)] if with_means else [best]

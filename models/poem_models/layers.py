@@ -13,9 +13,8 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from poem_models import fused
+from poem_models import fused, packed
 from poem_models.fused import sign
 
 __all__ = ["BatchNorm", "BinaryLinear", "Linear", "PReLU", "Unit", "Units", "concatenate", "sign"]
@@ -80,15 +79,17 @@ class BatchNorm(Folding):
         gain = self.weight / (self.running_var + self.eps).double().sqrt().to(self.weight.dtype)
         return {"gain": gain, "shift": self.bias - self.running_mean * gain}
 
-    def forward(self, x: Tensor, channels: slice = slice(None)) -> Tensor:
-        """`channels` says which of this layer's channels x holds."""
-        if not self.training:
-            constants = self.constants()
-            return x * _columns(constants["gain"], channels) + _columns(constants["shift"], channels)
-        terms = (_columns(term, channels) for term in (self.running_mean, self.running_var, self.weight, self.bias))
-        mean, variance, weight, bias = terms
-        rows = x.reshape(-1, x.shape[-1])
-        return F.batch_norm(rows, mean, variance, weight, bias, True, self.momentum, self.eps).view(x.shape)
+    def terms(self, channels: slice = slice(None)) -> packed.Norm:
+        mean, variance, weight, bias = (
+            _columns(term, channels) for term in (self.running_mean, self.running_var, self.weight, self.bias)
+        )
+        return packed.Norm(mean, variance, weight, bias, self.training, self.momentum, self.eps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training:
+            return self.terms()(x)
+        constants = self.constants()
+        return x * constants["gain"] + constants["shift"]
 
 
 class PReLU(nn.Module):
@@ -121,35 +122,50 @@ class Linear(Folding):
         return f"{self.weight.shape[1]} -> {self.weight.shape[0]}{', pooled' if self.pool else ''}"
 
     def derive(self) -> dict[str, Tensor]:
-        return {"matrix": self.weight.T}
+        return {"matrix": self.factors().T}
 
     def forward(self, *parts: Tensor) -> Tensor:
         y = self._fused(parts) if self.training else self._plain(concatenate(parts))
         return y if self.bias is None else y + self.bias
 
     def _plain(self, x: Tensor) -> Tensor:
-        y = x @ self.constants()["matrix"]
-        return y.amax(-2) if self.pool else y
+        y = self.inputs(x) @ self.constants()["matrix"]
+        return self.scaled(y.amax(-2) if self.pool else y)
 
     def _fused(self, parts: Sequence[Tensor]) -> Tensor:
-        return self._sum_products([(x, _columns(self.weight, channels)) for x, channels in _with_channels(parts)])
-
-    def _sum_products(self, terms: list[tuple[Tensor, Tensor]]) -> Tensor:
-        if self.pool:
-            # A term that is the same for every pooled row moves outside the maximum.
-            products = [self._product(x[..., 0, :], weights) for x, weights in terms if x.shape[-2] == 1]
-            if varying := [term for term in terms if term[0].shape[-2] != 1]:
-                inputs, weights = zip(*varying, strict=True)
-                products.append(self._pooled_product(concatenate(inputs), concatenate(weights)))
-        else:
-            products = [self._product(x, weights) for x, weights in terms]
+        if self.pool and sum(x.shape[-2] != 1 for x in parts) > 1:
+            parts = [concatenate(parts)]
+        # Unlike a slice for each part, a split has one gradient of the weights' size.
+        weights = self.factors().split([x.shape[-1] for x in parts], 1) if len(parts) > 1 else [self.factors()]
+        products = []
+        for (x, channels), own in zip(_with_channels(parts), weights, strict=True):
+            if self.pool and x.shape[-2] != 1:
+                products += map(self.scaled, self.pooled_products(x, own, channels))
+            else:
+                # A term that is the same for every pooled row moves outside the maximum.
+                products.append(self.product(x[..., 0, :] if self.pool else x, own, channels))
         return reduce(torch.add, sorted(products, key=Tensor.numel))
 
-    def _product(self, x: Tensor, weights: Tensor) -> Tensor:
-        return F.linear(x, weights)
+    def factors(self) -> Tensor:
+        """The weights as the product sees them."""
+        return self.weight
 
-    def _pooled_product(self, x: Tensor, weights: Tensor) -> Tensor:
-        return fused.pooled_product(x, weights, binary=False)
+    def product(self, x: Tensor, factors: Tensor, channels: slice = slice(None)) -> Tensor:
+        """In training, what x adds to the output. It holds these input channels, and `factors` are theirs."""
+        return packed.real_product(x, factors)
+
+    def pooled_products(
+        self, x: Tensor, factors: Tensor, channels: slice = slice(None), *, with_means: bool = False
+    ) -> list[Tensor]:
+        """Before `scaled`, the maximum of `product` over the last axis but one, and then its mean if asked for."""
+        return fused.pooled_products(x, factors, with_means=with_means)
+
+    def inputs(self, x: Tensor) -> Tensor:
+        """x as the product sees it."""
+        return x
+
+    def scaled(self, products: Tensor) -> Tensor:
+        return products
 
 
 class BinaryLinear(Linear):
@@ -162,23 +178,22 @@ class BinaryLinear(Linear):
         self.norm = BatchNorm(inputs)
         self.scale = nn.Parameter(self.weight.detach().abs().mean(1))
 
-    def derive(self) -> dict[str, Tensor]:
-        return {"matrix": sign(self.weight).T}
+    def factors(self) -> Tensor:
+        return sign(self.weight)
 
-    def _plain(self, x: Tensor) -> Tensor:
-        return super()._plain(sign(self.norm(x))) * self.scale
+    def product(self, x: Tensor, factors: Tensor, channels: slice = slice(None)) -> Tensor:
+        return packed.sign_product(x, self.norm.terms(channels), factors, self.scale)
 
-    def _fused(self, parts: Sequence[Tensor]) -> Tensor:
-        signs = sign(self.weight)
-        return self._sum_products(
-            [(self.norm(x, channels), _columns(signs, channels)) for x, channels in _with_channels(parts)]
-        )
+    def pooled_products(
+        self, x: Tensor, factors: Tensor, channels: slice = slice(None), *, with_means: bool = False
+    ) -> list[Tensor]:
+        return packed.pooled_sign_product(x, self.norm.terms(channels), factors, with_means=with_means)
 
-    def _product(self, x: Tensor, weights: Tensor) -> Tensor:
-        return fused.sign_product(x, weights, self.scale)
+    def inputs(self, x: Tensor) -> Tensor:
+        return sign(self.norm(x))
 
-    def _pooled_product(self, x: Tensor, weights: Tensor) -> Tensor:
-        return fused.pooled_product(x, weights, binary=True) * self.scale
+    def scaled(self, products: Tensor) -> Tensor:
+        return products * self.scale
 
 
 class Unit(nn.Module):
@@ -191,7 +206,12 @@ class Unit(nn.Module):
         self.activation = PReLU(outputs)
 
     def forward(self, *parts: Tensor) -> Tensor:
-        return self.activation(self.norm(self.linear(*parts)))
+        return self.after_product(self.linear(*parts))
+
+    def after_product(self, products: Tensor) -> Tensor:
+        if self.training:
+            return packed.norm_prelu(products, self.norm.terms(), self.activation.slope)
+        return self.activation(self.norm(products))
 
 
 class Units(nn.Sequential):

@@ -25,6 +25,7 @@ class Recipe:
     first_points: int = _setting(256, "points in a cloud at the start, when fewer are quicker", 1)
     all_points_from: float = _setting(0.93, "the share of the steps after which clouds have all their points", 0, 1)
     first_points_share: float = _setting(0.8, "of the steps before that; the rest take a count in between", 0, 1)
+    labelled_points: int = _setting(64, "points of a cloud that the part PointNet labels in a step; 0 is all")
     batch: int = _setting(64, "clouds in a step, over all processes", 2)
     epoch_clouds: int = _setting(0, "clouds drawn for each epoch; 0 is all of them")
     learning_rate: float = _setting(0.008, "Adam's peak rate")

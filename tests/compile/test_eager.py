@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
 
 from poem_compile import eager
+from poem_compile.eager import norms, products, signed_sums, winning_rows
+from poem_compile.eager.products import Bits
 
 
 def signs(x):
@@ -20,20 +23,50 @@ def grid_clouds(points, seed=0, channels=3):
     return np.random.default_rng(seed).integers(-6, 7, (2, points, channels)).astype(np.float32) / np.float32(7)
 
 
-@pytest.mark.parametrize(("inputs", "channels"), [(1, 1), (3, 65), (64, 128), (131, 63), (254, 200), (259, 40)])
-def test_products_equal_the_product_of_signs(inputs, channels):
+@pytest.fixture(params=[1, 3], ids="{} threads".format)
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(("inputs", "channels"), [(32, 32), (224, 96), (256, 64), (512, 32)])
+def test_products_and_their_gradients_equal_those_of_the_signs(inputs, channels, threads):
     rng = np.random.default_rng(inputs)
     weights = rng.integers(-1, 2, (channels, inputs)).astype(np.float32)
-    for groups, rows in [(1, 1), (3, 7), (2, 201)]:
-        x = rng.integers(-1, 2, (groups, rows, inputs)).astype(np.float32)
-        x[0, 0] = -signs(weights[0])
+    scale = rng.integers(1, 4, channels).astype(np.float32)
+    same, tensor = np.testing.assert_array_equal, torch.from_numpy
+    for groups, rows in [(1, 1), (45, 7), (2, 201)]:
+        x = rng.integers(-1, 2, (groups * rows, inputs)).astype(np.float32)
+        x[0] = -signs(weights[0])
+        x_bits, weight_bits = Bits.of(tensor(x)), Bits.of(tensor(weights))
         expected = signs(x) @ signs(weights).T
-        np.testing.assert_array_equal(
-            eager.sign_product(x.reshape(-1, inputs), weights), expected.reshape(-1, channels)
+        same(products.scaled_product(x_bits, weight_bits, tensor(scale)), expected * scale)
+
+        # Small whole numbers add up exactly in any order.
+        gradient = rng.integers(-9, 10, expected.shape).astype(np.float32)
+        same(signed_sums.times_signs(tensor(gradient), tensor(scale), weight_bits), gradient * scale @ signs(weights))
+        same(signed_sums.transposed_times_signs(tensor(gradient), x_bits), gradient.T @ signs(x))
+
+        grouped = expected.reshape(groups, rows, channels)
+        best, winners = products.pooled_product(x_bits, weight_bits, rows)
+        same(best, grouped.max(axis=1))
+        same(winners, grouped.argmax(axis=1))
+        scattered = (np.arange(rows)[:, None] == grouped.argmax(axis=1)[:, None]) * gradient[:groups, None]
+        winning_rows.add_to_inputs(
+            tensor(gradient[:groups]), winners, weight_bits, to_x := torch.ones(groups, rows, inputs)
         )
-        best, winner = eager.pooled_product(x, weights)
-        np.testing.assert_array_equal(best, expected.max(axis=1))
-        np.testing.assert_array_equal(winner, expected.argmax(axis=1))
+        same(to_x, 1 + scattered @ signs(weights))
+        same(winning_rows.to_weights(tensor(gradient[:groups]), winners, x_bits), np.vstack(scattered).T @ signs(x))
+        np.testing.assert_allclose(winning_rows.group_means(x_bits, rows), signs(x).reshape(groups, rows, -1).mean(1))
+
+
+def test_moments_survive_a_large_mean(threads):
+    x = np.random.default_rng(0).normal(1000, 0.1, (5001, 32)).astype(np.float32)
+    mean, variance = norms.moments(torch.from_numpy(x))
+    np.testing.assert_allclose(mean, x.mean(0, np.float64), rtol=1e-6)
+    np.testing.assert_allclose(variance, x.var(0, np.float64), rtol=1e-4)
 
 
 @pytest.mark.parametrize("points", [1, 5, 64, 65, 700, 2100])

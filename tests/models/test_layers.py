@@ -54,11 +54,16 @@ def test_sign_is_two_valued_and_its_window_is_closed():
         pytest.param([(6, 300, 65)], id="points"),
         pytest.param([(3, 7, 5, 65), (3, 7, 1, 9)], id="edges and their centres"),
         pytest.param([(8, 1, 9), (8, 20, 3), (8, 20, 62)], id="a global vector and two layers"),
+        pytest.param([(5, 203, 64)], id="packed points"),
+        pytest.param([(5, 203, 3), (5, 1, 32)], id="packed coordinates"),
+        pytest.param([(3, 67, 5, 288), (3, 67, 1, 32)], id="packed edges and their centres"),
+        pytest.param([(8, 1, 9), (8, 20, 512), (8, 20, 32)], id="packed layers and a global vector"),
     ],
 )
 def test_training_matches_the_plain_formula_and_its_gradients(binary, pool, shapes):
     torch.manual_seed(0)
-    unit = scrambled(Unit(sum(shape[-1] for shape in shapes), 33, binary=binary, pool=pool))
+    outputs = 33 if shapes[-1][-1] % 32 else 96
+    unit = scrambled(Unit(sum(shape[-1] for shape in shapes), outputs, binary=binary, pool=pool))
     parts = [torch.randn(shape, requires_grad=True) for shape in shapes]
     found, expected = unit(*parts), plain_unit(unit, parts)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

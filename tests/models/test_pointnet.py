@@ -47,3 +47,22 @@ def test_t_nets_start_as_the_identity(binary):
 def test_mistakes_are_named(call, cause):
     with pytest.raises(PoemError, match=cause):
         call()
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_labelling_few_points_keeps_the_global_vector_of_all(binary):
+    torch.manual_seed(0)
+    net = poem_models.create("pointnet-lite", 5, "segment", binary, categories=2)
+    with torch.no_grad():
+        net.late[1].norm.weight.uniform_(-1, 1)
+        net.late[1].activation.slope.uniform_(-1, 1)
+    points, category = torch.randn(4, 80, 3), torch.tensor([0, 1, 1, 0])
+    seen = []
+    net.head.register_forward_pre_hook(lambda _, parts: seen.append(parts))
+    for module in net.modules():
+        module.training = not hasattr(module, "running_mean")
+    for net.labelled in (0, 40):
+        logits = net(points, category)
+    assert logits.shape == (4, 40, 5)
+    for whole, few in zip(*seen, strict=True):
+        torch.testing.assert_close(few, whole[:, :40], atol=1e-4, rtol=1e-4)

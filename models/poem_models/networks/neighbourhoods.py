@@ -3,10 +3,8 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from poem_models import fused
-from poem_models.layers import BatchNorm, BinaryLinear, Linear, PReLU, concatenate, sign
+from poem_models.layers import BatchNorm, BinaryLinear, Linear, PReLU, concatenate
 from poem_models.networks.base import Network
 from poem_runtime.errors import PoemError
 
@@ -49,19 +47,17 @@ def require_switches(**options: object) -> None:
 
 def partial_product(linear: Linear, x: Tensor, channels: slice) -> Tensor:
     """In training, what these input channels add to the layer's output."""
-    if isinstance(linear, BinaryLinear):
-        return fused.sign_product(linear.norm(x, channels), sign(linear.weight[:, channels]), linear.scale)
-    return F.linear(x, linear.weight[:, channels])
+    return linear.product(x, linear.factors()[:, channels], channels)
 
 
 def first_linear(units: nn.Module) -> Any:
     return units.get_submodule("0.linear")
 
 
-def after_first_product(units: nn.Module, products: Tensor) -> Tensor:
+def after_first_product(units: Any, products: Tensor) -> Tensor:
     """The units' output, given the output of their first linear layer."""
     first, *others = units.children()
-    x = first.get_submodule("activation")(first.get_submodule("norm")(products))
+    x = first.after_product(products)
     for unit in others:
         x = unit(x)
     return x
@@ -82,15 +78,9 @@ class MaxAndMean(nn.Module):
 
     def forward(self, *parts: Tensor) -> Tensor:
         x, linear = concatenate(parts), self.linear
-        if binary := isinstance(linear, BinaryLinear):
-            x = linear.norm(x)
-        inputs = sign(x) if binary else x
         if self.training:
-            weights = sign(linear.weight) if binary else linear.weight
-            pooled = [fused.pooled_product(x, weights, binary=binary), F.linear(inputs.mean(1), weights)]
+            pooled = linear.pooled_products(x, linear.factors(), with_means=True)
         else:
-            products = inputs @ linear.constants()["matrix"]
+            products = linear.inputs(x) @ linear.constants()["matrix"]
             pooled = [products.amax(1), products.mean(1)]
-        if isinstance(linear, BinaryLinear):
-            pooled = [part * linear.scale for part in pooled]
-        return self.activation(self.norm(concatenate(pooled)))
+        return self.activation(self.norm(concatenate([linear.scaled(part) for part in pooled])))

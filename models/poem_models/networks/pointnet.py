@@ -1,5 +1,7 @@
 """PointNet (Qi et al., CVPR 2017) for classes, parts and scenes, with or without its T-Nets."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -65,6 +67,9 @@ class PointNet(Network):
 class PartPointNet(Network):
     """Labels each point by the global vector, the category and the point's output from all five layers."""
 
+    # In training, only this many of the first points get logits. The global vector still comes from all of them.
+    labelled: int | None = None
+
     def __init__(self, spec: Spec, transforms: bool) -> None:
         super().__init__(spec)
         self.align_points, self.align_features = _alignments(spec, 128, transforms)
@@ -78,9 +83,28 @@ class PartPointNet(Network):
         for unit in self.early:
             outputs.append(x := unit(x))
         x = self.align_features(x)
-        for unit in self.late:
-            outputs.append(x := unit(x))
-        return self.head(x.amax(1, keepdim=True), self.one_hot(category), *outputs)
+        outputs.append(x := self.late[0](x))
+        if self.training and self.labelled and self.labelled < x.shape[1]:
+            outputs = [output[:, : self.labelled] for output in outputs]
+            outputs.append(self.late[1](outputs[-1]))
+            cloud = _greatest_outputs(self.late[1], x)[:, None]
+        else:
+            outputs.append(x := self.late[1](x))
+            cloud = x.amax(1, keepdim=True)
+        return self.head(cloud, self.one_hot(category), *outputs)
+
+
+def _greatest_outputs(unit: Any, x: Tensor) -> Tensor:
+    """unit(x).amax(1) under its norm's running statistics, without a product for each point.
+
+    A norm and a PReLU make a function that is monotonic or V-shaped, so it peaks at the greatest or least product.
+    """
+    factors = unit.linear.factors()
+    (pooled,) = unit.linear.pooled_products(x, torch.cat([factors, -factors]))
+    greatest, negated_least = unit.linear.scaled(pooled.unflatten(1, (2, -1))).unbind(1)
+    extremes = torch.stack([greatest, -negated_least], 1)
+    constants = unit.norm.constants()
+    return unit.activation(extremes * constants["gain"] + constants["shift"]).amax(1)
 
 
 def pointnet(spec: Spec) -> Network:

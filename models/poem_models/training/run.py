@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from poem_models.networks.base import Network
-from poem_models.networks.pointnet import TNet
+from poem_models.networks.pointnet import PartPointNet, TNet
 from poem_models.recipe import Recipe
 from poem_models.training.batches import Batch, Batches
 from poem_models.training.machine import Machine
@@ -64,6 +64,7 @@ class Run:
         rng = np.random.default_rng([recipe.seed, number, 1 + machine.rank])
         torch.manual_seed(int(rng.integers(2**32)))
         self.network.train()
+        self._label(recipe.labelled_points)
         self.update.steps = number * self.steps
         for step in range(self.steps):
             progress = (number + step / self.steps) / recipe.epochs
@@ -101,11 +102,16 @@ class Run:
             if isinstance(module, TNet):
                 module.resting = resting
 
+    def _label(self, points: int) -> None:
+        if isinstance(self.network, PartPointNet):
+            self.network.labelled = points
+
     def _norms(self) -> list[nn.Module]:
         return [module for module in self.network.modules() if hasattr(module, "running_mean")]
 
     def _use_training_kernels(self, *, fixed_statistics: bool) -> None:
         self.network.train()
+        self._label(0)
         for module in self.network.modules():
             if isinstance(module, nn.Dropout) or (fixed_statistics and hasattr(module, "running_mean")):
                 module.eval()
