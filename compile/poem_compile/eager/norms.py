@@ -1,7 +1,7 @@
 """Batch norm fused with the PReLU or the sign that follows it, forwards and backwards.
 
-With c = x - mean, the norm gives z = c * gain + bias, where gain = weight * inverse and inverse = 1 / deviation. If d is
-the gradient of z, that of x is gain * (d - mean(d) - c * mean(d c) * inverse^2). Neither z nor d is ever stored.
+With c = x - mean, the norm gives z = c * gain + bias, where gain = weight * inverse and inverse = 1 / deviation.
+If d is the gradient of z, that of x is gain * (d - mean(d) - c * mean(d c) * inverse^2). Neither z nor d is stored.
 """
 
 from collections.abc import Callable
