@@ -137,7 +137,7 @@ class Linear(Folding):
             parts = [concatenate(parts)]
         # Unlike a slice for each part, a split has one gradient of the weights' size.
         weights = self.factors().split([x.shape[-1] for x in parts], 1) if len(parts) > 1 else [self.factors()]
-        products = []
+        products: list[Tensor] = []
         for (x, channels), own in zip(_with_channels(parts), weights, strict=True):
             if self.pool and x.shape[-2] != 1:
                 products += map(self.scaled, self.pooled_products(x, own, channels))

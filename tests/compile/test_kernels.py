@@ -40,7 +40,7 @@ def products():
     wide = net.unit(net.unit(first, 259, zero=1), 131)
     two_sided = net.pool(net.unit(first, 33))
     pooled_first = net.activation(net.norm(net.pool(net.binary(net.norm(net.concat(wide, narrow)), 201)), 9, 25))
-    flipped = net.pool(net.unit(net.concat(wide, wide), 70, slopes=[0.25]))
+    flipped = net.pool(net.unit(net.concat(wide, wide), 200, slopes=[0.25]))
     cloud = net.unit(net.concat(two_sided, pooled_first, flipped), 100)
     return net.imported(net.concat(net.binary(net.norm(net.concat(narrow, cloud, net.points)), 19), flipped, narrow))
 
@@ -110,7 +110,7 @@ def test_kernels_agree_with_numpy(schedule, network):
 
 def test_a_full_memo_of_edge_results_starts_afresh(monkeypatch):
     for module in (repeats, memory):
-        monkeypatch.setattr(module, "KEPT_RESULTS", 300)
+        monkeypatch.setattr(module, "KEPT_RESULTS", memory.TILE_EDGES + 100)
     net = Sketch(4)
     near = net.search("Nearest", [net.points, net.points], (rows.POINTS, 16))
     ends = net.apply("Add", net.group(net.real(net.points, 64), near), net.real(net.points, 64))
@@ -118,3 +118,15 @@ def test_a_full_memo_of_edge_results_starts_afresh(monkeypatch):
     model, cloud = load_anywhere(poem_compile.compile(imported)), grid_cloud(500)
     assert "distinct_rows" in [kernel.name for kernel in model.manifest.kernels]
     np.testing.assert_array_equal(model(cloud), evaluate(imported.graph, cloud))
+
+
+@pytest.mark.parametrize("zero", [-1, 1])
+@pytest.mark.parametrize("op", ["Sub", "Add"])
+def test_an_edge_that_cancels_its_centre_has_the_sign_of_zero(op, zero):
+    net = Sketch(5)
+    features = net.real(net.points, 70)
+    near = net.search("Nearest", [net.points, net.points], (rows.POINTS, 3))
+    edges = net.apply(op, net.group(features, near), features if op == "Sub" else net.apply("Mul", features, -1))
+    imported = net.imported(net.pool(net.binary(edges, 40, zero)))
+    cloud = grid_cloud(100)
+    np.testing.assert_array_equal(load_anywhere(poem_compile.compile(imported))(cloud), evaluate(imported.graph, cloud))

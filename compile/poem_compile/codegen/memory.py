@@ -17,8 +17,8 @@ from poem_compile.rows import CLOUD, INDEX, POINTS, SLICES, channels_of, rows_of
 
 # Rows are cut into at most this many slices, which is also the most threads that one cloud can use.
 MOST_SLICES = 16
-# Edges for each trip of an edge loop; their bits and counts stay in L1 or close to it.
-TILE_EDGES = 256
+# Edges for each trip of an edge loop: enough to repay a product's tables, while their counts stay in L2.
+TILE_EDGES = 1024
 
 ELEMENTS = {
     ir.DataType.FLOAT: "float32",

@@ -7,19 +7,20 @@ import onnx_ir as ir
 
 from poem_compile.codegen.memory import ELEMENTS
 from poem_compile.codegen.site import Site
+from poem_compile.codegen.stages import is_edges
 from poem_compile.kernels import movement, pooling, sampling
 from poem_compile.kernels.bit_product import Window, bit_product, count_threshold
 from poem_compile.kernels.builder import CACHE_LINE
 from poem_compile.kernels.columns import write_columns
-from poem_compile.kernels.formulas import Cuts, formula
+from poem_compile.kernels.formulas import Cuts, formula, threshold_around_centres
 from poem_compile.kernels.least_mismatches import State, least_mismatches
 from poem_compile.kernels.nearest import nearest
 from poem_compile.kernels.real_product import real_product
 from poem_compile.kernels.repeats import Cache, distinct_rows
 from poem_compile.kernels.tables import BITS, Panels, Table, into_panels, pack_rows, packed_bytes
 from poem_compile.kernels.vectors import cast, splat
-from poem_compile.passes.rewriting import inputs_of
-from poem_compile.rows import attribute, channels_of, rows_of
+from poem_compile.passes.rewriting import inputs_of, made_by
+from poem_compile.rows import CLOUD, attribute, channels_of, rows_of
 
 
 def _load(site: Site, node: ir.Node, output: Table) -> None:
@@ -61,7 +62,21 @@ def _formula(site: Site, node: ir.Node, output: Table) -> None:
             site.constant(node, "flips", lambda: np.packbits(flips, bitorder="little")) if flips.any() else None,
             tuple(np.flatnonzero(np.isfinite(high)).tolist()),
         )
-    site.code.call(formula, site.operands(node), node.outputs[0].meta["steps"], cuts, output, site.rows)
+    operands, steps = site.operands(node), node.outputs[0].meta["steps"]
+    if cuts and _offsets_edges_by_centres(node):
+        edges, centres = operands[0], site.tile(inputs_of(node)[1]).from_row(site.first_centre)
+        arguments = edges, steps[0][0], centres, cuts, site.edges.starts, output, site.centres
+        site.code.call(threshold_around_centres, *arguments)
+    else:
+        site.code.call(formula, operands, steps, cuts, output, site.rows)
+
+
+def _offsets_edges_by_centres(node: ir.Node) -> bool:
+    value = node.outputs[0]
+    if value.meta["steps"] not in ((("Add", (0, 1)),), (("Sub", (0, 1)),)) or not is_edges(value):
+        return False
+    edges, centres = inputs_of(node)
+    return is_edges(edges) and rows_of(centres) == rows_of(value)[:1] != CLOUD and not made_by(centres, "Group")
 
 
 def _dense(site: Site, node: ir.Node, output: Table) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from poem_compile.kernels.builder import Builder, Pointer
-from poem_compile.kernels.mismatches import SINGLE_ROW
-from poem_compile.kernels.tables import ELEMENT_BYTES, Panels, Table, packed_bytes
+from poem_compile.kernels.mismatches import Product
+from poem_compile.kernels.tables import ELEMENT_BYTES, Panels, Table
 from poem_compile.kernels.vectors import Expr, ceil_div, floor_div, lanes_of, reinterpret, smaller, vector
 
 
@@ -33,39 +33,25 @@ def bit_product(
     most_rows: int,
 ) -> None:
     """Count each row's mismatches with each channel, plus the addends. Write the counts, or the window's bits."""
-    counter = SINGLE_ROW if most_rows == 1 else code.schedule.counter
     lanes = code.schedule.vector_bytes
     element = window.element if window else output.element
-    inputs = packed_bytes(parts)
-    group_bytes = counter.staged_bytes(inputs)
-    staged = code.take_scratch(ceil_div(most_rows, counter.rows) * group_bytes)
-    groups = code.let(ceil_div(rows, counter.rows))
-
-    def rows_of(group: Expr) -> list[Expr]:
-        # An index holds nothing past the last row, so the last group repeats that row.
-        return [code.let(smaller(group * counter.rows + row, rows - 1)) for row in range(counter.rows)]
-
-    for group in code.range(groups):
-        counter.stage(code, parts, rows_of(group), staged + group * group_bytes)
-
-    for first, vectors in code.chunks(ceil_div(output.channels, lanes), counter.vectors):
-        channels = [(first + number) * lanes for number in range(vectors)]
-        columns = counter.prepare(code, weights, channels[0], vectors, inputs)
-        for group in code.range(groups):
-            tile = counter.count(code, staged + group * group_bytes, columns, inputs, element)
-            for addend in addends:
-                for counts, row in zip(tile, rows_of(group), strict=True):
-                    start = addend.row(code, row)
-                    for number, channel in enumerate(channels):
-                        counts[number] += load_counts(code, start, element, channel)
-            bounds = [window.load(code, channel) for channel in channels] if window else None
+    product = Product(parts, rows, most_rows, weights, output.channels, element)
+    for top, first, tile in code.schedule.counter_for(parts, most_rows).tiles(code, product):
+        channels = [first + number * lanes for number in range(len(tile[0]))]
+        for addend in addends:
             for row, counts in enumerate(tile):
-                target = output.row(code, group * counter.rows + row)
-                if bounds:
-                    _store_window_bits(code, target, channels[0], counts, bounds)
-                else:
-                    for channel, count in zip(channels, counts, strict=True):
-                        code.store(target + channel * ELEMENT_BYTES[element], count)
+                # An index holds nothing past the last row.
+                start = addend.row(code, code.let(smaller(top + row, rows - 1)))
+                for number, channel in enumerate(channels):
+                    counts[number] += load_counts(code, start, element, channel)
+        bounds = [window.load(code, channel) for channel in channels] if window else None
+        for row, counts in enumerate(tile):
+            target = output.row(code, top + row)
+            if bounds:
+                _store_window_bits(code, target, first, counts, bounds)
+            else:
+                for channel, count in zip(channels, counts, strict=True):
+                    code.store(target + channel * ELEMENT_BYTES[element], count)
 
 
 def count_threshold(code: Builder, counts: Table, window: Window, output: Table, rows: Expr) -> None:

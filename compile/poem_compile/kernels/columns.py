@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from tvm import tirx
+
 from poem_compile.kernels.builder import CACHE_LINE, Builder, Pointer, Register
 from poem_compile.kernels.tables import BITS, LANE_GRANULE, Panels, Table
 from poem_compile.kernels.vectors import (
@@ -108,6 +110,20 @@ def _take_lowest(code: Builder, word: Register, first: Expr) -> Expr:
     bits = word.get()
     word.set(bits & (bits - like(bits, 1)))
     return code.let(first + cast(code.index, lowest_set_bit(bits)))
+
+
+def list_points_within(
+    code: Builder, cloud: Columns, centre: Sequence[Expr], squared_radius: float, hits: Pointer, enough: Expr
+) -> Expr:
+    """List the points in a ball, in order, and count them. The scan may stop once it has `enough`."""
+    limit = filled(code.schedule.reals, squared_radius)
+    found, block = code.register(0), code.register(0)
+    with code.repeat_while(tirx.And(found.live() < enough, block.live() * SCAN_POINTS < cloud.count)):
+        first = block.get() * SCAN_POINTS
+        inside = [distance <= limit for distance in cloud.squared_distances(code, first, SCAN_POINTS, centre)]
+        append_true_lanes(code, inside, first, cloud.count, hits, found)
+        block.add(1)
+    return found.get()
 
 
 def append_true_lanes(

@@ -1,7 +1,7 @@
 """Fused elementwise arithmetic, written as reals or compared with thresholds and packed."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tvm import tirx
@@ -48,17 +48,36 @@ class Cuts(NamedTuple):
             return any(channel <= other < channel + lanes for other in self.two_sided)
         return bool(self.two_sided)
 
+    @property
+    def tables(self) -> list[Table]:
+        return [table for table in (self.low, self.high) if table]
+
+    def words(self, code: Builder, channels: int) -> Iterator[list[Expr]]:
+        """A loop over the words of a row, each as its vectors' first channels."""
+        unrolled = bool(self.high) and channels <= UNROLLED_CHANNELS
+        return _vector_groups(code, channels, 64 // code.schedule.real_lanes, unrolled)
+
+    def mask(self, code: Builder, value: Expr, bounds: Sequence[Expr], channel: Expr) -> Expr:
+        above = [value > bound for bound in bounds]
+        return code.let(tirx.BitwiseXor(*above) if self.needs_high(channel, lanes_of(value)) else above[0])
+
+    def store(self, code: Builder, row: Pointer, channel: Expr, masks: Sequence[Expr]) -> None:
+        word, byte = code.schedule.pack(code, masks), floor_div(channel, 8)
+        code.store(row + byte, word ^ code.load(dtype_of(word), self.flips + byte) if self.flips else word)
+
+
+def _vector_groups(code: Builder, channels: int, width: int, unrolled: bool = False) -> Iterator[list[Expr]]:
+    lanes = code.schedule.real_lanes
+    for first, vectors in code.chunks(ceil_div(channels, lanes), width, unrolled):
+        yield [(first + number) * lanes for number in range(vectors)]
+
 
 def formula(
     code: Builder, operands: tuple[Table, ...], steps: tuple[Step, ...], cuts: Cuts | None, output: Table, rows: Expr
 ) -> None:
-    lanes = code.schedule.real_lanes
-    tables = [*operands, *([table for table in (cuts.low, cuts.high) if table] if cuts else [])]
-    width = 64 // lanes if cuts else REAL_VECTORS
-    unrolled = bool(cuts and cuts.high) and output.channels <= UNROLLED_CHANNELS
-    for first, vectors in code.chunks(ceil_div(output.channels, lanes), width, unrolled):
-        channels = [(first + number) * lanes for number in range(vectors)]
-        repeated = [number for number, table in enumerate(tables) if table.repeats][: HOISTED_VECTORS // vectors]
+    tables = [*operands, *(cuts.tables if cuts else [])]
+    for channels in cuts.words(code, output.channels) if cuts else _vector_groups(code, output.channels, REAL_VECTORS):
+        repeated = [number for number, table in enumerate(tables) if table.repeats][: HOISTED_VECTORS // len(channels)]
         hoisted = {n: [_load(code, tables[n], tables[n].start, channel) for channel in channels] for n in repeated}
         for row in code.range(rows):
             starts = [table.row(code, row) for table in tables]
@@ -72,14 +91,43 @@ def formula(
                 values, bounds = loaded[: len(operands)], loaded[len(operands) :]
                 for op, arguments in steps:
                     values.append(code.let(OPERATORS[op](code, *(values[number] for number in arguments))))
-                if not cuts:
+                if cuts:
+                    masks.append(cuts.mask(code, values[-1], bounds, channel))
+                else:
                     code.store(target + channel * 4, values[-1])
-                    continue
-                above = [values[-1] > bound for bound in bounds]
-                masks.append(code.let(tirx.BitwiseXor(*above) if cuts.needs_high(channel, lanes) else above[0]))
             if cuts:
-                word, byte = code.schedule.pack(code, masks), floor_div(channels[0], 8)
-                code.store(target + byte, word ^ code.load(dtype_of(word), cuts.flips + byte) if cuts.flips else word)
+                cuts.store(code, target, channels[0], masks)
+
+
+def threshold_around_centres(
+    code: Builder, edges: Table, op: str, centres: Table, cuts: Cuts, starts: Pointer, output: Table, count: Expr
+) -> None:
+    """The threshold of edge + centre, or of edge - centre. A centre moves into the cuts, once for all of its edges."""
+    for channels in cuts.words(code, output.channels):
+        for centre in code.range(count):
+            bounds = []
+            for channel in channels:
+                own = _load(code, centres, centres.row(code, centre), channel)
+                shift = own if op == "Sub" else code.let(own * like(own, -1))
+                bounds.append(
+                    [_sum_rounded_down(code, shift, _load(code, cut, cut.start, channel)) for cut in cuts.tables]
+                )
+            first = code.load_index(starts, centre)
+            for edge in code.range(code.load_index(starts, centre + 1) - first):
+                start = edges.row(code, first + edge)
+                masks = [
+                    cuts.mask(code, _load(code, edges, start, channel), moved, channel)
+                    for channel, moved in zip(channels, bounds, strict=True)
+                ]
+                cuts.store(code, output.row(code, first + edge), channels[0], masks)
+
+
+def _sum_rounded_down(code: Builder, centre: Expr, cut: Expr) -> Expr:
+    """Rounded to nearest, a cut just below 0 would vanish into the centre, and the centre's own edge would fail it."""
+    total = code.let(centre + cut)
+    bits = code.let(reinterpret(vector("int32", lanes_of(total)), total))
+    below = bits - (bits >> like(bits, 31) | like(bits, 1))
+    return code.let(tirx.Select(total - centre > cut, reinterpret(dtype_of(total), below), total))
 
 
 def _load(code: Builder, table: Table, row: Pointer, channel: Expr) -> Expr:

@@ -5,17 +5,18 @@ And a channel whose count has reached its *floor*, below which nothing downstrea
 dropping a channel free, the operands swap roles here: points lie in the lanes and the weights are the rows.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from tvm import tirx
 
 from poem_compile.kernels.builder import CACHE_LINE, Builder, Pointer
+from poem_compile.kernels.mismatches import Product
 from poem_compile.kernels.repeats import Cache, copy_words
-from poem_compile.kernels.tables import BITS, ELEMENT_BYTES, TILE_ROWS, Panels, Table, packed_bytes, row_bytes
+from poem_compile.kernels.tables import BITS, ELEMENT_BYTES, Panels, Table, packed_bytes, row_bytes
 from poem_compile.kernels.vectors import (
     Expr,
     cast,
-    ceil_div,
     filled,
     fold,
     intrinsic,
@@ -61,7 +62,8 @@ def least_mismatches(
 ) -> None:
     """Take in a tile of a slice that has `earlier` rows before it and `later` after. Counts stop at their floors."""
     schedule = code.schedule
-    vectors = min(schedule.counter.vectors, MOST_BLOCK_POINTS // schedule.vector_bytes)
+    counter = schedule.counter_for([weights], output.channels)
+    vectors = min(counter.vectors, MOST_BLOCK_POINTS // schedule.vector_bytes)
     block = vectors * schedule.vector_bytes
     stride = _joined_row_bytes([part.channels for part in parts])
     waiting = Table(state.waiting, stride, weights.element, 8 * packed_bytes(parts))
@@ -104,7 +106,7 @@ def compare_block(
     output: Table,
 ) -> None:
     """Compare the waiting rows with every unfinished channel, and strike off the channels that finish."""
-    counter, element = code.schedule.counter, output.element
+    element = output.element
     inputs, points = waiting.channels // 8, vectors * code.schedule.vector_bytes
     block = Panels.of(code.take_scratch(inputs * round_up(points, CACHE_LINE)), inputs)
     for point in code.range(points):
@@ -112,29 +114,19 @@ def compare_block(
         for first, length in code.chunks(inputs, 16):
             for byte in range(length):
                 code.store(target + (first + byte) * CACHE_LINE, code.load("uint8", source + (first + byte)))
-    lanes = counter.prepare(code, block, 0, vectors, inputs)
 
-    group_bytes = counter.staged_bytes(inputs)
-    staged = code.take_scratch(TILE_ROWS // counter.rows * group_bytes)
     unfinished, kept = code.load_index(state.counts, 0), code.register(0)
-    # The last group is filled up with the last channel. Its extra entries are counted again, but not kept.
-    last = code.load("int32", state.unfinished + tirx.max(unfinished - 1, 0) * 4)
-    for extra in range(counter.rows):
-        code.store_index(state.unfinished, unfinished + extra, last)
-    for top in code.range(unfinished, TILE_ROWS):
-        groups = code.let(ceil_div(smaller(unfinished - top, TILE_ROWS), counter.rows))
-        for group in code.range(groups):
-            places = [top + group * counter.rows + row for row in range(counter.rows)]
-            counter.stage(code, [weights._replace(chosen=state.unfinished)], places, staged + group * group_bytes)
-        for group in code.range(groups):
-            for row, counts in enumerate(counter.count(code, staged + group * group_bytes, lanes, inputs, element)):
-                place = top + group * counter.rows + row
-                channel = code.load_index(state.unfinished, place)
-                offset = channel * ELEMENT_BYTES[element]
-                floor = code.load(element, floors + offset)
-                least = code.let(intrinsic(element, "vector.reduce.umin", fold(tirx.Min, counts)))
-                so_far = code.load(element, output.start + offset)
-                code.store(output.start + offset, tirx.Max(tirx.Min(least, so_far), floor))
-                code.store_index(state.unfinished, kept.get(), channel)
-                kept.add(cast(code.index, tirx.And(least > floor, place < unfinished)))
+    rows = [weights._replace(chosen=state.unfinished)]
+    counter = replace(code.schedule.counter_for(rows, output.channels), vectors=vectors)
+    for top, _, tile in counter.tiles(code, Product(rows, unfinished, output.channels, block, points, element)):
+        # The last tile is filled up with the last channel, which is counted again, but not kept again.
+        places = [top, *(smaller(top + row, unfinished - 1) for row in range(1, len(tile)))]
+        channels = [code.load_index(state.unfinished, place) for place in places]
+        for row, (channel, counts) in enumerate(zip(channels, tile, strict=True)):
+            offset = channel * ELEMENT_BYTES[element]
+            floor, so_far = code.load(element, floors + offset), code.load(element, output.start + offset)
+            least = code.let(intrinsic(element, "vector.reduce.umin", fold(tirx.Min, counts)))
+            code.store(output.start + offset, tirx.Max(tirx.Min(least, so_far), floor))
+            code.store_index(state.unfinished, kept.get(), channel)
+            kept.add(cast(code.index, tirx.And(least > floor, top + row < unfinished) if row else least > floor))
     code.store_index(state.counts, 0, kept.get())

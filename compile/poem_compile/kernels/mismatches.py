@@ -1,12 +1,12 @@
 """The inner loop of every 1-bit product: Hamming distances between a few rows and a few vectors of byte lanes.
 
-Each lane is a different channel (or point), so a count never has to be summed across lanes. Rows are first *staged*:
-gathered, joined and put in the form that the loop reads.
+Each lane is a different channel (or point), so a count never has to be summed across lanes.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from poem_compile.kernels.vectors import (
     like,
     reinterpret,
     round_up,
+    smaller,
     splat,
     vector,
 )
@@ -41,10 +42,53 @@ def lookup_tables() -> bytes:
     return (distance[None] + 16 * distance[:, None]).astype(np.uint8).tobytes()
 
 
+class Product(NamedTuple):
+    """Rows of bits, which come in parts, against `channels` lanes."""
+
+    parts: Sequence[Table]
+    rows: Expr
+    most_rows: int
+    lanes: Panels
+    channels: Expr
+    element: str  # of the counts
+
+
 @dataclass(frozen=True)
 class Counter(ABC):
     rows: int
     vectors: int
+
+    @abstractmethod
+    def tiles(self, code: Builder, product: Product) -> Iterator[tuple[Expr, Expr, Tile]]:
+        """A loop over register tiles: the first row, the first channel and the counts. The last row may repeat."""
+
+    def strips(self, code: Builder, product: Product) -> Iterator[tuple[Expr, int]]:
+        """A loop over the tiles' first channels, and their widths in vectors."""
+        size = code.schedule.vector_bytes
+        for first, vectors in code.chunks(ceil_div(product.channels, size), self.vectors):
+            yield first * size, vectors
+
+
+@dataclass(frozen=True)
+class StagingCounter(Counter):
+    """Rows are first *staged*: gathered, joined and put in the form that the loop reads."""
+
+    def tiles(self, code: Builder, product: Product) -> Iterator[tuple[Expr, Expr, Tile]]:
+        inputs = packed_bytes(product.parts)
+        group_bytes = self.staged_bytes(inputs)
+        staged = code.take_scratch(ceil_div(product.most_rows, self.rows) * group_bytes)
+        groups = code.let(ceil_div(product.rows, self.rows))
+        for group in code.range(groups):
+            rows = [code.let(smaller(group * self.rows + row, product.rows - 1)) for row in range(self.rows)]
+            self.stage(code, product.parts, rows, staged + group * group_bytes)
+        for first, vectors in self.strips(code, product):
+            lanes = self.prepare(code, product.lanes, first, vectors, inputs)
+            for group in code.range(groups):
+                yield (
+                    group * self.rows,
+                    first,
+                    self.count(code, staged + group * group_bytes, lanes, inputs, product.element),
+                )
 
     @abstractmethod
     def staged_bytes(self, inputs: int) -> int:
@@ -86,7 +130,7 @@ class Counter(ABC):
 
 
 @dataclass(frozen=True)
-class PopcountCounter(Counter):
+class PopcountCounter(StagingCounter):
     """Broadcast a byte of the row, xor it with the lanes, and count the set bits."""
 
     def staged_bytes(self, inputs: int) -> int:
@@ -120,16 +164,14 @@ class PopcountCounter(Counter):
 
 
 @dataclass(frozen=True)
-class LookupCounter(Counter):
+class LookupCounter(StagingCounter):
     """One byte shuffle looks up the distances from a nibble in each lane to the nibbles of two rows at once.
 
-    A staged pair of rows is a list of offsets into `lookup_tables`. A result holds the first row's distance A in its
-    low half and the second's B in its high half. Three results add up without a carry (3 x 4 < 16); that sum x goes
-    into `low += x` and `high += x >> 4`, and A = low - 16 high modulo 256 at the end.
+    A staged pair of rows is a list of offsets into `lookup_tables`. A result holds the first row's distance in its low
+    half and the second's in its high half. Three results add up without a carry, since 3 x 4 < 16.
     """
 
     instruction: str
-    shifts_bytes: bool  # if not, x >> 4 is a 16-bit shift, which drags the next lane's A into `high`
 
     def staged_bytes(self, inputs: int) -> int:
         return self.rows * 2 * _staged_width(inputs)
@@ -164,7 +206,7 @@ class LookupCounter(Counter):
             entries = code.load("uint8x16", code.constants + cast(code.index, offset))
             return code.let(join([entries] * (size // 16)))
 
-        lows, highs = (_zeros(code, pairs, len(starts), "uint8") for _ in range(2))
+        sums = [[NibbleSums(code) for _ in starts] for _ in range(pairs)]
         for start, count in code.chunks(length, 3):
             nibbles = [(first + start + byte, half) for byte in range(count) for half in range(2)]
             for group in (nibbles[at : at + 3] for at in range(0, len(nibbles), 3)):
@@ -175,24 +217,38 @@ class LookupCounter(Counter):
                         found = [
                             intrinsic(dtype, self.instruction, *use) for use in zip(tables[pair], keys, strict=True)
                         ]
-                        both = code.let(sum(found[1:], found[0]))
-                        lows[pair][number].add(both)
-                        highs[pair][number].add(self._shift_down(code, both))
-        tile: Tile = []
-        for low_row, high_row in zip(_read(lows), _read(highs), strict=True):
-            tile.append([code.let(low - (high << like(high, 4))) for low, high in zip(low_row, high_row, strict=True)])
-            tile.append([self._second_row(code, low, high) for low, high in zip(low_row, high_row, strict=True)])
-        return tile
+                        sums[pair][number].add(sum(found[1:], found[0]))
+        return [list(row) for pair in sums for row in zip(*(both.apart() for both in pair), strict=True)]
 
-    def _shift_down(self, code: Builder, value: Expr, keep: int = 0xFFFF) -> Expr:
-        if self.shifts_bytes:
+
+class NibbleSums:
+    """Running sums of the low halves A and the high halves B of bytes, in three steps for each vector x.
+
+    With `low += x` and `high += x >> 4`, the sum of A is low - 16 high modulo 256. Where the machine cannot shift
+    bytes, a 16-bit shift drags the next lane's A into `high`, and that is taken out at the end.
+    """
+
+    def __init__(self, code: Builder) -> None:
+        self._code = code
+        self._low, self._high = (code.register(filled(code.schedule.bytes, 0)) for _ in range(2))
+
+    def add(self, both: Expr) -> None:
+        both = self._code.let(both)
+        self._low.add(both)
+        self._high.add(self._shift_down(both))
+
+    def apart(self) -> tuple[Expr, Expr]:
+        code, low, high = self._code, self._low.get(), self._high.get()
+        # What was dragged into an even lane is 16 A of the odd lane, which equals 16 low modulo 256.
+        second = high if code.schedule.shifts_bytes else code.let(high - self._shift_down(low, keep=0x00F0))
+        return code.let(low - (high << like(high, 4))), second
+
+    def _shift_down(self, value: Expr, keep: int = 0xFFFF) -> Expr:
+        schedule = self._code.schedule
+        if schedule.shifts_bytes:
             return value >> like(value, 4)
-        words = reinterpret(vector("uint16", code.schedule.vector_bytes // 2), value)
-        return reinterpret(code.schedule.bytes, (words >> like(words, 4)) & like(words, keep))
-
-    def _second_row(self, code: Builder, low: Expr, high: Expr) -> Expr:
-        # What a 16-bit shift dragged into an even lane is 16 A of the odd lane, which equals 16 low modulo 256.
-        return high if self.shifts_bytes else code.let(high - self._shift_down(code, low, keep=0x00F0))
+        words = reinterpret(vector("uint16", schedule.vector_bytes // 2), value)
+        return reinterpret(schedule.bytes, (words >> like(words, 4)) & like(words, keep))
 
 
 # With one row, preparing the lanes would cost more than it saves.

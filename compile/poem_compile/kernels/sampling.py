@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from tvm import tirx
 
 from poem_compile.kernels.builder import Builder, Pointer
-from poem_compile.kernels.columns import SCAN_POINTS, Columns, append_true_lanes, load_point, true_lanes
+from poem_compile.kernels.columns import SCAN_POINTS, Columns, list_points_within, load_point, true_lanes
 from poem_compile.kernels.movement import exact_vectors
 from poem_compile.kernels.spatial_order import (
     BLOCK_GROUP,
@@ -110,21 +110,15 @@ def farthest_points(code: Builder, cloud: Columns, output: Pointer, count: int) 
 
 def ball_query(code: Builder, cloud: Columns, centres: Table, radius_squared: float, output: Table, rows: Expr) -> None:
     """The first points within the radius, padded with the first of them. An empty ball takes the nearest point."""
-    limit = filled(code.schedule.reals, radius_squared)
     wanted = output.channels
     hits = code.take_scratch((wanted + SCAN_POINTS) * 4)
     distances = point_scratch(code)
     for row in code.range(rows):
         centre = load_point(code, centres, row)
-        found, block = code.register(0), code.register(0)
-        with code.repeat_while(tirx.And(found.live() < wanted, block.live() * SCAN_POINTS < cloud.count)):
-            first = block.get() * SCAN_POINTS
-            inside = [distance <= limit for distance in cloud.squared_distances(code, first, SCAN_POINTS, centre)]
-            append_true_lanes(code, inside, first, cloud.count, hits, found)
-            block.add(1)
-        with code.when(found.get() == 0):
+        found = list_points_within(code, cloud, centre, radius_squared, hits, wanted)
+        with code.when(found == 0):
             code.store_index(hits, 0, _first_extreme(code, cloud, centre, distances, code.schedule.minimum))
-        write_padded(code, hits, found.get(), output.row(code, row), wanted)
+        write_padded(code, hits, found, output.row(code, row), wanted)
 
 
 def write_padded(code: Builder, indices: Pointer, found: Expr, target: Pointer, wanted: int) -> None:
@@ -150,14 +144,10 @@ def distance_field(
         point_scratch(code),
         code.take_scratch(SCAN_POINTS * stride, per_point=stride),
     )
-    limit = filled(schedule.reals, reach_squared)
     for row in code.range(rows):
         centre = load_point(code, points, row)
-        found = code.register(0)
-        for first in code.range(cloud.count, SCAN_POINTS):
-            inside = [distance <= limit for distance in cloud.squared_distances(code, first, SCAN_POINTS, centre)]
-            append_true_lanes(code, inside, first, cloud.count, hits, found)
-        for hit in code.range(found.get()):
+        found = list_points_within(code, cloud, centre, reach_squared, hits, cloud.count)
+        for hit in code.range(found):
             for axis, coordinate in enumerate(cloud.point(code, code.load_index(hits, hit))):
                 code.store(near + (hit * stride + axis * 4), coordinate - centre[axis])
         for first, vectors in code.chunks(ceil_div(output.channels, lanes), schedule.real_vectors):
@@ -167,7 +157,7 @@ def distance_field(
                 for start in starts
             ]
             least = [code.register(filled(schedule.reals, INFINITY)) for _ in samples]
-            for position in code.range(found.get()):
+            for position in code.range(found):
                 point = load_point(code, Table(near, stride, "float32", cloud.channels), position)
                 for nearest, sample in zip(least, samples, strict=True):
                     steps = [code.let(axis - splat(c, lanes)) for axis, c in zip(sample, point, strict=True)]

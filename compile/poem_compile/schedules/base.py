@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from poem_compile.kernels.builder import Builder
-from poem_compile.kernels.mismatches import Counter
+from poem_compile.kernels.mismatches import SINGLE_ROW, Counter
+from poem_compile.kernels.tables import Table
+from poem_compile.kernels.tabulated import TableCounter
 from poem_compile.kernels.vectors import Expr, element_of, fence, filled, join, lanes_of, reinterpret, vector
 
 
@@ -19,6 +21,13 @@ class Schedule:
     real_rows: int  # the real product's register tile
     real_vectors: int
     multiplies_by_lane: bool = False  # a multiply-add can take one lane of a register as its operand
+    shifts_bytes: bool = False  # vectors can be shifted in 8-bit lanes
+    table_counter: TableCounter | None = None  # takes over from `counter` where it suits
+
+    def counter_for(self, parts: Sequence[Table], rows: int) -> Counter:
+        if self.table_counter and self.table_counter.suits(parts, rows):
+            return self.table_counter
+        return SINGLE_ROW if rows == 1 else self.counter
 
     @property
     def real_lanes(self) -> int:

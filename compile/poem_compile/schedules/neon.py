@@ -1,16 +1,21 @@
 """NEON, for AArch64 and ARMv7."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tvm import tirx
 
 from poem_compile.kernels.builder import Builder
 from poem_compile.kernels.mismatches import LookupCounter, PopcountCounter
+from poem_compile.kernels.tabulated import TableCounter
 from poem_compile.kernels.vectors import Expr, dtype_of, element_of, intrinsic, join, lanes_of, like, pick, reinterpret
 from poem_compile.schedules.base import Schedule, padded_masks
 
 
+@dataclass(frozen=True)
 class NeonSchedule(Schedule):
+    shifts_bytes: bool = True
+
     def maximum(self, a: Expr, b: Expr) -> Expr:
         return intrinsic(dtype_of(a), "maximum", a, b) if element_of(a) == "float32" else tirx.Max(a, b)
 
@@ -35,13 +40,19 @@ class NeonSchedule(Schedule):
 
 # 32 registers: 16 sums, 4 weight vectors and the broadcast bytes; eor, cnt and add do 128 multiply-adds.
 NEON = NeonSchedule(
-    vector_bytes=16, counter=PopcountCounter(rows=4, vectors=4), real_rows=4, real_vectors=4, multiplies_by_lane=True
+    vector_bytes=16,
+    counter=PopcountCounter(rows=4, vectors=4),
+    real_rows=4,
+    real_vectors=4,
+    multiplies_by_lane=True,
+    table_counter=TableCounter(rows=1, vectors=8, words=1, least_rows=96),
 )
 
 # Where tbl is as quick as cnt (Cortex-A76 and later), 7 instructions do 384 multiply-adds.
 NEON_LOOKUP = NeonSchedule(
     vector_bytes=16,
-    counter=LookupCounter(rows=2, vectors=8, instruction="aarch64.neon.tbl1", shifts_bytes=True),
+    counter=LookupCounter(rows=2, vectors=8, instruction="aarch64.neon.tbl1"),
+    table_counter=TableCounter(rows=1, vectors=8, words=2, least_rows=192),
     real_rows=4,
     real_vectors=4,
     multiplies_by_lane=True,

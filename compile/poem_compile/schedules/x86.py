@@ -6,6 +6,7 @@ from tvm import tirx
 
 from poem_compile.kernels.builder import Builder
 from poem_compile.kernels.mismatches import LookupCounter, PopcountCounter
+from poem_compile.kernels.tabulated import TableCounter
 from poem_compile.kernels.vectors import Expr, cast, filled, fold, intrinsic, lanes_of, pick, reinterpret
 from poem_compile.schedules.base import Schedule, padded_masks
 
@@ -33,7 +34,8 @@ AVX512 = Schedule(vector_bytes=64, counter=PopcountCounter(rows=4, vectors=4), r
 # 16 registers and no vector popcount: 8 sums and 3 tables, with the weights read by vpshufb straight from L1.
 AVX2 = Avx2Schedule(
     vector_bytes=32,
-    counter=LookupCounter(rows=2, vectors=4, instruction="x86.avx2.pshuf.b", shifts_bytes=False),
+    counter=LookupCounter(rows=2, vectors=4, instruction="x86.avx2.pshuf.b"),
+    table_counter=TableCounter(rows=1, vectors=4, words=2, least_rows=192),
     real_rows=6,
     real_vectors=2,
 )
@@ -41,7 +43,8 @@ AVX2 = Avx2Schedule(
 # Without a fused multiply-add, the real product needs spare registers for the products.
 SSE42 = Schedule(
     vector_bytes=16,
-    counter=LookupCounter(rows=2, vectors=4, instruction="x86.ssse3.pshuf.b.128", shifts_bytes=False),
+    counter=LookupCounter(rows=2, vectors=4, instruction="x86.ssse3.pshuf.b.128"),
+    table_counter=TableCounter(rows=1, vectors=8, words=2, least_rows=192),
     real_rows=2,
     real_vectors=4,
 )

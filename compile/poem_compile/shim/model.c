@@ -112,11 +112,13 @@ static void run_stages(poem_model_context *context, const float *points, int32_t
                        float *output) {
     job call = {context, NULL, points, output, count, POEM_MODEL_TAKES_CATEGORY ? category : 0};
     wake_pool(&context->workers);
+    context->workers.calling = true;
     for (int32_t index = 0; index < COUNT_OF(PARALLEL); index++) {
         call.function = context->variant->stages[index];
         if (PARALLEL[index]) run_on_pool(&context->workers, run_part, &call);
         else run_part(&call, 0);
     }
+    context->workers.calling = false;
 }
 
 /* Adding one to an exponent of all ones carries into the sign bit. With no early exit, the loop is vectorised. */

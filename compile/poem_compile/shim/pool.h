@@ -7,8 +7,9 @@
 
 #include "threads.h"
 
-/* A few tens of microseconds: longer than the gap between stages, and far shorter than the gap between scans. */
-enum { SPINS = 3000 };
+/* A few tens of microseconds, far shorter than the gap between scans. During a call, a thread outlasts a serial stage
+ * or a slower partner, since waking it would take as long as many a stage. */
+enum { SPINS = 3000, SPINS_DURING_CALL = 30000 };
 /* A worker's state. AWAITED is RUNNING with the caller asleep. */
 enum { IDLE, ASLEEP, OFFERED, RUNNING, AWAITED, STOPPED };
 
@@ -26,6 +27,7 @@ struct pool {
     void *job;
     worker *workers; /* for parts 1 and up */
     int32_t count;
+    atomic_bool calling;
     long process; /* the one that started the workers; a forked child has none of them */
 };
 
@@ -35,10 +37,10 @@ static bool change(worker *self, int from, int to) { return atomic_compare_excha
 
 /* Return when the state is no longer `state`, marking it as `sleeping` before going to sleep. */
 static void wait_while(worker *self, int state, int sleeping) {
-    for (int spin = 0; spin < SPINS; spin++, relax()) {
+    for (int spin = 0; spin < (self->owner->calling ? SPINS_DURING_CALL : SPINS); spin++, relax()) {
         if (self->state != state) return;
-        /* An idle worker may have been woken on the caller's own core. */
-        if (state == IDLE && spin % 256 == 64) system_call(SYS_SCHED_YIELD, 0, 0, 0, 0, 0);
+        /* The awaited thread may be on this very core. */
+        if (spin % 256 == 64) system_call(SYS_SCHED_YIELD, 0, 0, 0, 0, 0);
     }
     if (change(self, state, sleeping))
         while (self->state == sleeping) futex(&self->state, FUTEX_WAIT | FUTEX_PRIVATE, sleeping);
