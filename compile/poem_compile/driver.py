@@ -95,9 +95,13 @@ def _fails_self_test(linked: Linked) -> bool:
     from poem_runtime.runner import load_anywhere
 
     try:
-        return not load_anywhere(linked).self_test().passed
+        model = load_anywhere(linked)
     except PoemError:  # nothing here can run it
         return False
+    try:
+        return not model.self_test().passed
+    except PoemError as error:  # it crashed, unless it was not allowed to start
+        return not isinstance(error.__cause__, PermissionError)
 
 
 def _manifest(program: Program, imported: Imported, target: targets.Target) -> Manifest:

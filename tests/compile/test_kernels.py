@@ -14,6 +14,7 @@ from poem_compile.codegen import memory
 from poem_compile.kernels import repeats
 from poem_compile.program import Machine
 from poem_compile.reference import evaluate
+from poem_runtime import runner
 from poem_runtime.runner import load_anywhere
 from row_graphs import Sketch, grid_cloud
 
@@ -130,3 +131,10 @@ def test_an_edge_that_cancels_its_centre_has_the_sign_of_zero(op, zero):
     imported = net.imported(net.pool(net.binary(edges, 40, zero)))
     cloud = grid_cloud(100)
     np.testing.assert_array_equal(load_anywhere(poem_compile.compile(imported))(cloud), evaluate(imported.graph, cloud))
+
+
+def test_a_crash_under_emulation_fails_the_self_test(monkeypatch):
+    monkeypatch.setattr(runner, "emulator", lambda *_: ["sh", "-c", "kill -SEGV $$"])
+    net = Sketch(6)
+    with pytest.warns(UserWarning, match="fails its self-test"):
+        poem_compile.compile(net.imported(net.pool(net.real(net.points, 4))))

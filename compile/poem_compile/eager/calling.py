@@ -1,7 +1,7 @@
 """Compiling a kernel for this CPU, and calling it. Arrays reach a kernel as their addresses."""
 
+import ctypes
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -17,6 +17,10 @@ from poem_compile.kernels.mismatches import lookup_tables
 from poem_compile.kernels.vectors import Expr, cast, round_up
 from poem_compile.schedules import SCHEDULES
 
+# Runs a function on each thread of PyTorch's OpenMP team. A build without it gets one thread.
+_PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
 
 def pointer(address: Expr) -> Pointer:
     return Pointer(tirx.reinterpret(BYTE_POINTER, cast("uint64", address)))
@@ -24,27 +28,39 @@ def pointer(address: Expr) -> Pointer:
 
 def run(body: Callable[..., None], settings: tuple, arguments: list[Any], points: int = 0) -> None:
     """Run `body(code, *settings, *arguments)`. The settings are compiled in."""
-    function, constants, needed = _compiled(body, settings, len(arguments))
-    capacity = round_up(points, CACHE_LINE)
-    scratch = np.empty(needed.fixed + needed.per_point * capacity + CACHE_LINE, np.uint8)
-    function(_number(constants), round_up(_number(scratch), CACHE_LINE), capacity, *map(_number, arguments))
+    _bound(body, settings, arguments, points)()
 
 
 def spread(body: Callable[..., None], settings: tuple, arguments: list[Any], jobs: int) -> None:
-    """Share independent jobs among as many threads as PyTorch has. `body` also gets its first job and its count."""
-    threads = max(1, min(torch.get_num_threads(), jobs))
+    """Share independent jobs among PyTorch's threads. `body` also gets its first job and its count.
+
+    OpenMP's workers spin between PyTorch's operators, so threads of our own would have to fight them for the cores.
+    """
+    threads = max(1, min(torch.get_num_threads(), jobs)) if _PARALLEL else 1
     edges = [jobs * thread // threads for thread in range(threads + 1)]
-    own, *others = ([*arguments, first, last - first] for first, last in pairwise(edges))
-    _compiled(body, settings, len(own))  # once, and not in each thread
-    started = [_helpers(torch.get_num_threads() - 1).submit(run, body, settings, share) for share in others]
-    run(body, settings, own)
-    for share in started:
-        share.result()
+    shares = [_bound(body, settings, [*arguments, first, last - first]) for first, last in pairwise(edges)]
+    waiting, raised = iter(shares), list[BaseException]()
+
+    def work(_: Any) -> None:
+        try:
+            for share in waiting:
+                share()
+        except BaseException as error:  # ctypes would swallow it, and Ctrl-C with it
+            raised.append(error)
+
+    if _PARALLEL and threads > 1:
+        _PARALLEL(_WORK(work), None, torch.get_num_threads(), 0)
+    work(None)
+    if raised:
+        raise raised[0]
 
 
-@cache
-def _helpers(count: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(count)
+def _bound(body: Callable[..., None], settings: tuple, arguments: list[Any], points: int = 0) -> Callable[[], None]:
+    function, constants, needed = _compiled(body, settings, len(arguments))
+    capacity = round_up(points, CACHE_LINE)
+    scratch = np.empty(needed.fixed + needed.per_point * capacity + CACHE_LINE, np.uint8)
+    numbers = list(map(_number, arguments))
+    return lambda: function(_number(constants), round_up(_number(scratch), CACHE_LINE), capacity, *numbers)
 
 
 def _number(item: Any) -> int:
