@@ -4,7 +4,6 @@ Four reals have only 16 signed sums. With those in a table, one addition does th
 of the Four Russians). A table's entries are vectors along the reals' other axis, so results come out transposed.
 """
 
-from collections.abc import Sequence
 from itertools import product
 
 import torch
@@ -22,7 +21,6 @@ from poem_compile.kernels.vectors import (
     floor_div,
     lane_numbers,
     like,
-    pick,
     round_up,
     smaller,
     splat,
@@ -111,19 +109,8 @@ def _transpose(
             if scale:
                 factors = code.load(dtype, scale + left * 4)
                 square = [code.let(row * factors) for row in square]
-            for row, values in enumerate(_transposed(code, square)):
+            for row, values in enumerate(code.transposed(square)):
                 code.store(target + ((left + row) * stride + top * 4), values)
-
-
-def _transposed(code: Builder, square: Sequence[Expr]) -> list[Expr]:
-    """Swap one bit of the row's number with that bit of the lane's, for each bit in turn."""
-    rows, lanes = list(square), len(square)
-    for bit in (1 << place for place in range(lanes.bit_length() - 1)):
-        for upper in (row for row in range(lanes) if not row & bit):
-            pair = [rows[upper], rows[upper + bit]]
-            kept = [lanes + lane - bit if lane & bit else lane for lane in range(lanes)]
-            rows[upper], rows[upper + bit] = (code.let(pick(pair, [lane + at for lane in kept])) for at in (0, bit))
-    return rows
 
 
 def _fill_tables(code: Builder, terms: Pointer, tables: Pointer) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -153,6 +153,16 @@ class Builder:
             value = self.let(value)
             value = combine(pick([value], range(half)), pick([value], range(half, 2 * half)))
         return self.let(value)
+
+    def transposed(self, square: Sequence[Expr]) -> list[Expr]:
+        """Swap one bit of the row's number with that bit of the lane's, for each bit in turn."""
+        rows, lanes = list(square), len(square)
+        for bit in (1 << place for place in range(lanes.bit_length() - 1)):
+            for upper in (row for row in range(lanes) if not row & bit):
+                pair = [rows[upper], rows[upper + bit]]
+                kept = [lanes + lane - bit if lane & bit else lane for lane in range(lanes)]
+                rows[upper], rows[upper + bit] = (self.let(pick(pair, [lane + at for lane in kept])) for at in (0, bit))
+        return rows
 
     def take_scratch(self, fixed: int = 0, per_point: int = 0) -> Pointer:
         start = self._free_scratch()

@@ -109,11 +109,13 @@ def compare_block(
     element = output.element
     inputs, points = waiting.channels // 8, vectors * code.schedule.vector_bytes
     block = Panels.of(code.take_scratch(inputs * round_up(points, CACHE_LINE)), inputs)
-    for point in code.range(points):
-        source, target = waiting.row(code, smaller(point, count - 1)), block.at(point)
+    for point in code.range(points, 16):
         for first, length in code.chunks(inputs, 16):
-            for byte in range(length):
-                code.store(target + (first + byte) * CACHE_LINE, code.load("uint8", source + (first + byte)))
+            square = [
+                code.load("uint8x16", waiting.row(code, smaller(point + n, count - 1)) + first) for n in range(16)
+            ]
+            for byte, lanes in enumerate(code.transposed(square)[:length]):
+                code.store(block.at(point) + (first + byte) * CACHE_LINE, lanes)
 
     unfinished, kept = code.load_index(state.counts, 0), code.register(0)
     rows = [weights._replace(chosen=state.unfinished)]
