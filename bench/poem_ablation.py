@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 import poem_models
 from poem_models import checkpoint
 from poem_models.checkpoint import Checkpoint
+from poem_models.recipe import EM, RECONSTRUCTION
 from poem_runtime.files import replacing, write_atomically
 
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -23,6 +24,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "reconstruction loss": {"em": 0},
     "EM term": {"reconstruction": 0},
     "both (default)": {},
+    "10 times the default": {"reconstruction": 10 * RECONSTRUCTION, "em": 10 * EM},
+    "100 times the default": {"reconstruction": 100 * RECONSTRUCTION, "em": 100 * EM},
     "published constants": {"reconstruction": 1e-4, "em": 1e-3, "pull_in_gradient": True},
     "float": {"binary": False},
 }
@@ -45,9 +48,9 @@ def table(runs: dict[str, list[Checkpoint]]) -> str:
 
 
 def histograms(runs: dict[str, list[Checkpoint]]) -> Figure:
-    figure = Figure(figsize=(9, 4.5), layout="constrained")
+    figure = Figure(figsize=(11, 4.5), layout="constrained")
     figure.suptitle("Latent weights of the 128 to 1024 layer after training (seed 0)")
-    for axes, (variant, seeds) in zip(figure.subplots(2, 3).flat, runs.items(), strict=True):
+    for axes, (variant, seeds) in zip(figure.subplots(2, 4).flat, runs.items(), strict=True):
         axes.hist(seeds[0].network.get_parameter(PLOTTED_LAYER).detach().flatten().numpy(), bins=120)
         axes.set(title=variant, yticks=[])
     return figure

@@ -3,6 +3,7 @@
 import pytest
 
 from poem_runtime.artifact import read
+from poem_runtime.bench import benchmark as time_in_c
 from speed.artifacts import CLASSIFIERS, SUBJECTS, compiled, ours, source, weights_of
 from speed.clouds import clouds, source_of
 
@@ -14,15 +15,20 @@ STREAMING = ("pointnet", "pointnet-lite", "pointnet2", "pointnet2-msg")
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_sizes_and_threads(name, timed):
     subject, model = SUBJECTS[name], source(name)
-    manifest = read(compiled(model)).manifest
+    artifact = read(compiled(model))
     contenders = {
         f"{points:,} points": ours(model, subject.clouds(points, count=16 if points <= 1024 else 4))
         for points in SIZES
-        if points <= manifest.max_points
+        if points <= artifact.manifest.max_points
     }
     contenders["1,024 points, two threads"] = two = ours(model, subject.clouds(1024, count=16), threads=2)
     assert two.first_answer().tobytes() == contenders["1,024 points"].first_answer().tobytes()
     result = timed(contenders, 0.3, weights=weights_of(name), clouds=source_of(subject.data))
+    for label, each in contenders.items():
+        runs = max(1, min(256, int(200 / result.milliseconds[label])))
+        threads = 2 if each is two else 1
+        in_c = time_in_c(artifact, threads=threads, clouds=each.inputs, runs=runs)
+        result.milliseconds[f"{label}, from C just afterwards"] = in_c["latency_ms"]["median"]
     if name in ("pointnet2", "pointnet2-msg", "dgcnn"):
         result.at_least(1.7, "two threads over one", result.speed_up(["1,024 points"], "1,024 points, two threads"))
     result.conclude()

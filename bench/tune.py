@@ -27,7 +27,7 @@ from poem_compile.schedules import SCHEDULES, Schedule
 from speed.timing import Contender
 
 CONSTANTS = {
-    "TILE_ROWS": (96, 192),
+    "TILE_ROWS": (96, 192, 384),
     "TILE_EDGES": (256, 512, 1024, 2048),
     "MOST_BLOCK_POINTS": (64, 128),
     "KEY_BITS": (4, 5, 6),

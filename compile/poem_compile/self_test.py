@@ -16,7 +16,7 @@ from poem_compile.reference import evaluate
 from poem_runtime.manifest import SelfTest
 
 ORACLE = "NumPy, on the graph before any pass"
-POINTS = 150  # more than one tile, and a partial one
+POINTS = 250  # more than one tile, and a partial one
 STORED_ROWS = 48
 # Distinct points in each attempt; they repeat to fill the cloud. Fewer points make fewer close decisions.
 ATTEMPTS = (48, 48, 24, 24, 12, 12, 6, 3, 1)

@@ -99,7 +99,7 @@ def test_kernels_agree_with_numpy(schedule, network):
     program = backend.build(network().graph, [machine], "poem_test")
     artifact = poem_compile.package(program, network(), target)
     one, three = (load_anywhere(artifact, threads) for threads in (1, 3))
-    for points in (1, 95, 97, 700):
+    for points in (1, 97, 191, 193, 700):
         found = one(grid_cloud(points, points))
         if network is reals:
             # Exp and Log are series, and sums run in another order: a few roundings each.

@@ -85,7 +85,7 @@ def test_packing_puts_each_sign_at_its_documented_bit(seed, widths, channels):
 def test_buffers_that_are_alive_together_never_overlap(wanted):
     buffers = {n: Buffer(Size(fixed, each), first, first + life) for n, (fixed, each, first, life) in enumerate(wanted)}
     placement = place(buffers)
-    for points in (96, 96_000):
+    for points in (192, 192_000):
 
         def at(size, points=points):
             return size.fixed + size.per_point * points

@@ -16,7 +16,7 @@ from poem_compile.kernels.builder import Builder, Library, Pointer
 from poem_compile.kernels.movement import EdgeLists, list_edges
 from poem_compile.kernels.tables import ROW_GRANULE, TILE_ROWS
 from poem_compile.kernels.vectors import Expr, cast, ceil_div, filled, round_up, smaller
-from poem_compile.rows import CLOUD, attribute
+from poem_compile.rows import CLOUD
 from poem_runtime.records import Arena
 
 
@@ -70,8 +70,8 @@ class StageWriter:
         """
         code = self._code
         total = code.expression(self._call.row_count(stage.rows[0]))
-        if any(node.op_type == "Partial" and attribute(node, "how") in ("sum", "mean") for node in stage.nodes):
-            size = round_up(ceil_div(total, MOST_SLICES), TILE_ROWS)
+        if stage.sums:
+            size = round_up(ceil_div(total, MOST_SLICES), stage.tile_rows)
         else:
             size = round_up(ceil_div(total, smaller(self._parts, MOST_SLICES)), ROW_GRANULE)
         size = code.let(size)
@@ -90,12 +90,13 @@ class StageWriter:
             return
         total, size, slices = self._slicing(self._stage)
         first_slice, end_slice = (code.let(tirx.truncdiv(slices * (self._part + n), self._parts)) for n in range(2))
+        tile = self._stage.tile_rows
         for step in code.range(end_slice - first_slice):
             number = code.let(first_slice + step)
             length = code.let(smaller(total - number * size, size))
-            for earlier in code.range(length, TILE_ROWS):
-                first, rows = code.let(number * size + earlier), code.let(smaller(length - earlier, TILE_ROWS))
-                self._write_tile(Site(self._call, number, earlier, length - earlier - rows, first, rows, TILE_ROWS))
+            for earlier in code.range(length, tile):
+                first, rows = code.let(number * size + earlier), code.let(smaller(length - earlier, tile))
+                self._write_tile(Site(self._call, number, earlier, length - earlier - rows, first, rows, tile))
 
     def _write_tile(self, site: Site) -> None:
         for step in self._stage.steps:

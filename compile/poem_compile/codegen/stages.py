@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from poem_compile.kernels.tables import ROW_GRANULE, TILE_ROWS
+from poem_compile.kernels.vectors import round_up
 from poem_compile.passes.rewriting import inputs_of, made_by
 from poem_compile.rows import CLOUD, INDEX, POINTS, Rows, attribute, channels_of, rows_of
 
@@ -45,6 +47,16 @@ class Stage:
     @property
     def nodes(self) -> list[ir.Node]:
         return [node for step in self.steps for node in (step.nodes if isinstance(step, EdgeLoop) else [step])]
+
+    @property
+    def sums(self) -> bool:
+        return any(node.op_type == "Partial" and attribute(node, "how") in ("sum", "mean") for node in self.nodes)
+
+    @property
+    def tile_rows(self) -> int:
+        """A stage that sums is sliced in whole tiles, so smaller ones share out better among threads."""
+        most = TILE_ROWS // 2 if self.sums else TILE_ROWS
+        return min(most, round_up(self.rows[0], ROW_GRANULE)) if isinstance(self.rows[0], int) else most
 
 
 def is_edges(value: ir.Value) -> bool:

@@ -22,8 +22,8 @@ ELEMENT_BYTES = {"float32": 4, "int32": 4, "uint8": 1, "uint16": 2}
 
 # Every register tile's height divides ROW_GRANULE, and a kernel may write up to the next multiple of it.
 ROW_GRANULE = 12
-# Rows that pass through a stage's kernels together; at 64 real channels they fill most of a 32 KB L1 cache.
-TILE_ROWS = 96
+# Rows that pass through a stage's kernels together: enough to repay a 1-bit product's tables.
+TILE_ROWS = 192
 # Every register tile's width in channels divides this, so a run-time width is padded to a multiple of it.
 LANE_GRANULE = 256
 # The most mismatches that a byte holds while one value stays free, for a threshold that no count reaches.
