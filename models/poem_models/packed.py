@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from poem_compile.eager import norms, products, signed_sums, winning_rows
@@ -42,9 +43,11 @@ class Norm(NamedTuple):
         return norms.Standardising(mean, inverse, self.weight.detach(), self.bias.detach(), self.training)
 
 
-def _suits_kernels(x: Tensor, *widths: int) -> bool:
-    whole = all(width % WIDTH_GRANULE == 0 for width in widths)
-    return fused.is_cpu_float(x) and whole and x.numel() >= _LEAST_ROWS * x.shape[-1]
+def _suits_kernels(x: Tensor, parameter: Tensor, *widths: int) -> bool:
+    """Kernels check nothing, so PyTorch gets whatever is wrong. A new tensor shows its default type and device."""
+    whole = all(width % WIDTH_GRANULE == 0 for width in widths) and x.shape[-1] == parameter.shape[-1]
+    plain = all(map(fused.is_cpu_float, (x, parameter, torch.empty(0))))
+    return plain and whole and x.numel() >= _LEAST_ROWS * x.shape[-1]
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -67,7 +70,7 @@ class _NarrowProduct(torch.autograd.Function):
 
 def real_product(x: Tensor, weights: Tensor) -> Tensor:
     """x @ weights.T."""
-    if x.shape[-1] > WIDTH_GRANULE or not _suits_kernels(x, len(weights)):
+    if x.shape[-1] > WIDTH_GRANULE or not _suits_kernels(x, weights, len(weights)):
         return F.linear(x, weights)
     return _NarrowProduct.apply(_rows(x), weights).view(*x.shape[:-1], -1)
 
@@ -80,6 +83,7 @@ class _NormPReLU(torch.autograd.Function):
         return norms.prelu(x, ctx.norm, slope)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, slope = ctx.saved_tensors
         return *norms.prelu_gradients(x, gradient.contiguous(), ctx.norm, slope), None
@@ -87,7 +91,7 @@ class _NormPReLU(torch.autograd.Function):
 
 def norm_prelu(x: Tensor, norm: Norm, slope: Tensor) -> Tensor:
     """prelu(norm(x), slope)."""
-    if not _suits_kernels(x, x.shape[-1]):
+    if not _suits_kernels(x, slope, len(slope)):
         return fused.prelu(norm(x), slope)
     return _NormPReLU.apply(_rows(x), norm.weight, norm.bias, slope, norm).view(x.shape)
 
@@ -106,6 +110,7 @@ class _SignProduct(torch.autograd.Function):
         return products.scaled_product(ctx.x, ctx.signs, scale)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, signs, scale = ctx.saved_tensors
         gradient = gradient.contiguous()
@@ -117,7 +122,7 @@ class _SignProduct(torch.autograd.Function):
 
 def sign_product(x: Tensor, norm: Norm, signs: Tensor, scale: Tensor) -> Tensor:
     """sign(norm(x)) @ signs.T * scale."""
-    if not _suits_kernels(x, *signs.shape):
+    if not _suits_kernels(x, signs, *signs.shape):
         return F.linear(fused.sign(norm(x)), signs) * scale
     return _SignProduct.apply(_rows(x), norm.weight, norm.bias, signs, scale, norm).view(*x.shape[:-1], -1)
 
@@ -132,6 +137,7 @@ class _PooledSignProduct(torch.autograd.Function):
         return best, winning_rows.group_means(ctx.x, rows) if with_means else None
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, gradient: Tensor, of_means: Tensor | None) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
         gradient = gradient.contiguous()
@@ -144,7 +150,7 @@ class _PooledSignProduct(torch.autograd.Function):
 
 def pooled_sign_product(x: Tensor, norm: Norm, signs: Tensor, *, with_means: bool = False) -> list[Tensor]:
     """The maximum of sign(norm(x)) @ signs.T over the last axis but one, and then its mean if that is asked for."""
-    if not _suits_kernels(x, *signs.shape):
+    if not _suits_kernels(x, signs, *signs.shape):
         return fused.pooled_products(fused.sign(norm(x)), signs, with_means=with_means)
     best, means = _PooledSignProduct.apply(_rows(x), norm.weight, norm.bias, signs, norm, x.shape[-2], with_means)
     pooled = [best, F.linear(means, signs)] if with_means else [best]

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from poem_models.layers import BinaryLinear, Unit, concatenate, sign
+from poem_models.layers import BinaryLinear, Linear, Unit, concatenate, sign
 
 
 def plain_sign(x):
@@ -109,3 +109,27 @@ def test_other_precisions_take_the_plain_path():
     F.mse_loss(double, torch.ones_like(double)).backward()
     torch.testing.assert_close(double.float(), single, atol=1e-4, rtol=1e-4)
     assert unit.linear.weight.grad.abs().sum() > 0
+
+
+@pytest.mark.parametrize("layer", [Linear(32, 32), BinaryLinear(64, 32), BinaryLinear(64, 32, pool=True)])
+@pytest.mark.parametrize("width", [3, 96])
+def test_a_wrong_width_never_reaches_the_kernels(layer, width):
+    with pytest.raises(RuntimeError):
+        layer(torch.randn(4, 50, width))
+
+
+def test_another_default_precision_changes_no_answer():
+    torch.manual_seed(0)
+    unit, x = Unit(32, 32, binary=True), torch.randn(4, 50, 32)
+    expected = unit(x)
+    torch.set_default_dtype(torch.float64)
+    try:
+        torch.testing.assert_close(unit(x), expected, atol=1e-4, rtol=1e-4)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_product_may_be_changed_in_place():
+    layer, x = Linear(3, 32), torch.randn(4, 50, 3)
+    layer(x).relu_().sum().backward()
+    torch.testing.assert_close(layer.weight.grad, (x @ layer.weight.T > 0).flatten(0, 1).T.float() @ x.flatten(0, 1))

@@ -57,7 +57,7 @@ def product_of_reals(x: Tensor, weights: Tensor) -> Tensor:
     padded = torch.cat([x.flatten(), x.new_zeros(CACHE_LINE)])
     arguments = [padded, into_panels(weights.detach().numpy()), output, len(x)]
     spread(_real_products, (x.shape[1], len(weights)), arguments, ceil_div(len(x), TILE_ROWS))
-    return output[: len(x)]
+    return output.resize_(len(x), len(weights))  # autograd would forbid changing a slice in place
 
 
 def scaled_product(x: Bits, weights: Bits, scale: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ class Word(NamedTuple):
 class TableCounter(Counter):
     """Its tile is one row. All rows pass over the tables of a few words, and then over those of the next few."""
 
-    words: int
+    words: int  # in a pass, whose counts must fit a byte
     least_rows: int  # that repay filling the tables
 
     def suits(self, parts: Sequence[Table], rows: int) -> bool:
@@ -61,26 +61,17 @@ class TableCounter(Counter):
         tables = [memory + number * word_bytes for number in range(len(passes[0]))]
         step = size * ELEMENT_BYTES[product.element]
         earlier = code.take_scratch(product.most_rows * self.vectors * step * (len(passes) > 1))
+        stride = product.lanes.input_stride
         for first, vectors in self.strips(code, product):
+            lanes = [product.lanes.at(first, number * size) for number in range(vectors)]
             for number, some in enumerate(passes):
                 for word, table in zip(some, tables, strict=False):
-                    stride = product.lanes.input_stride
-                    starts = tuple(
-                        product.lanes.at(first, n * size) + word.joined_byte * stride for n in range(vectors)
-                    )
+                    starts = tuple(start + word.joined_byte * stride for start in lanes)
                     code.call(fill_tables, starts, stride, word.bits, table)
                 mask = code.load("uint64", memory)
-                # A row is fetched one trip early, since all of its loads wait for it.
-                ahead = [code.register(bits) for bits in _fetch(code, some, 0)]
-                for row in code.range(product.rows):
-                    keys = [register.get() for register in ahead]
-                    for register, bits in zip(
-                        ahead, _fetch(code, some, smaller(row + 1, product.rows - 1)), strict=True
-                    ):
-                        register.set(bits)
-                    counts = [
-                        cast(product.element, count) for count in _look_up(code, some, keys, tables, mask, vectors)
-                    ]
+                for row, keys in _fetched_rows(code, some, product.rows):
+                    found = _look_up(code, some, keys, tables, mask, vectors)
+                    counts = [cast(product.element, count) for count in found]
                     slots = [earlier + (row * self.vectors + n) * step for n in range(vectors)]
                     if number:
                         kept = [code.load(vector(product.element, size), slot) for slot in slots]
@@ -103,8 +94,18 @@ def _words(parts: Sequence[Table]) -> list[Word]:
     return words
 
 
-def _fetch(code: Builder, words: Sequence[Word], row: Expr) -> list[Expr]:
-    return [code.load("uint64", word.part.row(code, row) + word.byte) for word in words]
+def _fetched_rows(code: Builder, words: Sequence[Word], rows: Expr) -> Iterator[tuple[Expr, list[Expr]]]:
+    """A loop over the rows and their words. Each is fetched one trip early, since all of its loads wait for it."""
+
+    def fetch(row: Expr) -> list[Expr]:
+        return [code.load("uint64", word.part.row(code, row) + word.byte) for word in words]
+
+    ahead = [code.register(bits) for bits in fetch(0)]
+    for row in code.range(rows):
+        fetched = [register.get() for register in ahead]
+        for register, bits in zip(ahead, fetch(smaller(row + 1, rows - 1)), strict=True):
+            register.set(bits)
+        yield row, fetched
 
 
 def _entry_bytes(code: Builder, vectors: int) -> int:
