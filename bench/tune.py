@@ -47,7 +47,7 @@ def schedules(now: Schedule) -> Iterator[tuple[str, Schedule]]:
         yield f"1-bit tile {rows} x {vectors}", replace(now, counter=replace(now.counter, rows=rows, vectors=vectors))
     if tables := now.table_counter:
         yield "no tables", replace(now, table_counter=None)
-        for field, values in {"words": (1, 2, 4), "vectors": (2, 4, 8), "least_rows": (96, 192)}.items():
+        for field, values in {"words": (1, 2), "vectors": (2, 4, 8), "least_rows": (96, 192)}.items():
             for value in values:
                 yield f"table {field} {value}", replace(now, table_counter=replace(tables, **{field: value}))
 
