@@ -11,11 +11,12 @@ from poem_compile.eager.calling import pointer, run
 from poem_compile.kernels.bit_product import bit_product
 from poem_compile.kernels.least_mismatches import State, least_mismatches, state_sizes
 from poem_compile.kernels.mismatches import LookupCounter, PopcountCounter
+from poem_compile.kernels.pairs import PairCounter
 from poem_compile.kernels.real_product import real_product
 from poem_compile.kernels.repeats import Cache
 from poem_compile.kernels.tables import BITS, TILE_ROWS, Panels, Table, count_element, row_bytes
 from poem_compile.kernels.tabulated import KEY_BITS
-from poem_compile.kernels.vectors import multiply_add
+from poem_compile.kernels.vectors import multiply_add, smaller
 from poem_compile.schedules import SCHEDULES
 from speed.clouds import clouds
 from speed.timing import Contender
@@ -57,9 +58,12 @@ def pooled_loop(code, inputs, channels, rows, repeats, memory, floors):
     """Random rows never repeat, and floors of 0 are never reached, so no work is skipped."""
     counts, unfinished, waiting, *cache = map(code.take_scratch, state_sizes([inputs], channels))
     state, table = State(counts, unfinished, waiting, Cache(*cache)), Table(pointer(memory), inputs // 8, BITS, inputs)
-    output, zero = Table(code.take_scratch(channels), channels, "uint8", channels), code.expression(0)
+    output = Table(code.take_scratch(channels), channels, "uint8", channels)
     for _ in code.range(repeats):
-        code.call(least_mismatches, (table,), table.from_row(rows), pointer(floors), state, output, rows, zero, zero)
+        for first in code.range(rows, TILE_ROWS):
+            tile = code.let(smaller(rows - first, TILE_ROWS))
+            operands = (table.from_row(first),), table.from_row(rows), pointer(floors), state, output
+            code.call(least_mismatches, *operands, tile, first, rows - first - tile)
 
 
 def real_loop(code, width, repeats, memory):
@@ -72,6 +76,8 @@ def real_loop(code, width, repeats, memory):
 def bound_of(inputs, rows):
     """The peak that limits a 1-bit product's inner loop, and the multiply-adds for each of those instructions."""
     counter, size = SCHEDULE.counter_for([Table(None, 0, BITS, inputs)], rows), SCHEDULE.vector_bytes
+    if isinstance(counter, PairCounter):
+        return ALU, 16 * size / 4
     if isinstance(counter, PopcountCounter):
         return ALU, 8 * size / 3
     if isinstance(counter, LookupCounter):

@@ -19,7 +19,7 @@ from poem_runtime.rotations import upright
 X86_BITS = (
     {"pni": 0, "ssse3": 9, "fma": 12, "sse4_1": 19, "sse4_2": 20, "movbe": 22, "popcnt": 23, "avx": 28, "f16c": 29},
     {"bmi1": 3, "avx2": 5, "bmi2": 8, "avx512f": 16, "avx512dq": 17, "avx512cd": 28, "avx512bw": 30, "avx512vl": 31},
-    {"avx512_bitalg": 12, "avx512_vpopcntdq": 14},
+    {"avx512_vbmi2": 6, "avx512_bitalg": 12, "avx512_vpopcntdq": 14},
     {"abm": 5},
 )
 # The last word, XCR0, must show that the kernel saves these registers.

@@ -28,7 +28,7 @@ _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm")
 _V4 = (*_V3, "avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl")
 # The CPU features that each schedule's code may use, as Linux names them.
 REQUIRED_FEATURES = {
-    "avx512": (*_V4, "avx512_vpopcntdq", "avx512_bitalg"),
+    "avx512": (*_V4, "avx512_vpopcntdq", "avx512_bitalg", "avx512_vbmi2"),
     "avx2": _V3,
     "sse42": _V2,
     "neon": ("asimd",),
@@ -36,7 +36,7 @@ REQUIRED_FEATURES = {
     "neon32": ("neon", "vfpv4", "idiva"),
 }
 
-AVX512 = Machine("avx512", X86_64.triple, "x86-64-v4", ("+avx512vpopcntdq", "+avx512bitalg"))
+AVX512 = Machine("avx512", X86_64.triple, "x86-64-v4", ("+avx512vpopcntdq", "+avx512bitalg", "+avx512vbmi2"))
 AVX2 = Machine("avx2", X86_64.triple, "x86-64-v3")
 SSE42 = Machine("sse42", X86_64.triple, "x86-64-v2")
 NEON32 = Machine("neon32", ARMV7.triple, "cortex-a7", ("+neon", "+vfp4"))

@@ -155,13 +155,13 @@ class Builder:
         return self.let(value)
 
     def transposed(self, square: Sequence[Expr]) -> list[Expr]:
-        """Swap one bit of the row's number with that bit of the lane's, for each bit in turn."""
+        """Interleaving the two halves rotates the bits of (row, lane) by one, so a few rounds swap the two."""
         rows, lanes = list(square), len(square)
-        for bit in (1 << place for place in range(lanes.bit_length() - 1)):
-            for upper in (row for row in range(lanes) if not row & bit):
-                pair = [rows[upper], rows[upper + bit]]
-                kept = [lanes + lane - bit if lane & bit else lane for lane in range(lanes)]
-                rows[upper], rows[upper + bit] = (self.let(pick(pair, [lane + at for lane in kept])) for at in (0, bit))
+        half = lanes // 2
+        order = [lane // 2 + lane % 2 * lanes for lane in range(lanes)]
+        for _ in range(lanes.bit_length() - 1):
+            pairs = zip(rows[:half], rows[half:], strict=True)
+            rows = [self.let(pick(pair, [lane + at for lane in order])) for pair in pairs for at in (0, half)]
         return rows
 
     def take_scratch(self, fixed: int = 0, per_point: int = 0) -> Pointer:

@@ -1,6 +1,7 @@
 """Turning a cloud on its side, so that a search has a different point in each lane."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from tvm import tirx
@@ -11,11 +12,14 @@ from poem_compile.kernels.vectors import (
     Expr,
     cast,
     ceil_div,
+    compress,
     filled,
     intrinsic,
+    lane_numbers,
     like,
     lowest_set_bit,
     multiply_add,
+    pick,
     round_up,
     rounded_product,
     smaller,
@@ -94,6 +98,15 @@ def write_columns(code: Builder, source: Table, columns: Columns, first: Expr, r
             code.store(target + source.channels * CACHE_LINE, square.get())
 
 
+def transpose_bytes(code: Builder, source: Table, rows: Expr, target: Panels, lanes: int) -> None:
+    """Write rows of bits as at least `lanes` lanes, filled up with the last row."""
+    for lane in code.range(lanes, 16):
+        for first, length in code.chunks(source.channels // 8, 16):
+            square = [code.load("uint8x16", source.row(code, smaller(lane + n, rows - 1)) + first) for n in range(16)]
+            for byte, line in enumerate(code.transposed(square)[:length]):
+                code.store(target.at(lane) + (first + byte) * target.input_stride, line)
+
+
 def load_point(code: Builder, table: Table, row: Expr) -> list[Expr]:
     start = table.row(code, row)
     return [code.load("float32", start + axis * 4) for axis in range(table.channels)]
@@ -132,11 +145,22 @@ def append_true_lanes(
     """Append to an int32 list `first` plus the number of each true lane, in order, if that is below `count`.
 
     Entries are written in batches whether they exist or not, since a branch for each would be mispredicted.
+    The list needs room for SCAN_POINTS more.
     """
     word = code.schedule.pack(code, masks)
     spare = cast("uint64", SCAN_POINTS - code.expression(smaller(count - first, SCAN_POINTS)))
-    left, end = code.register((word << spare) >> spare), code.register(points.offset + length.get() * 4)
-    length.add(cast(code.index, intrinsic("uint64", "ctpop", left.get())))
+    chosen = code.let((word << spare) >> spare)
+    found, target = code.let(cast(code.index, intrinsic("uint64", "ctpop", chosen))), points + length.get() * 4
+    length.add(found)
+    if code.schedule.compresses_bytes:
+        numbers = code.let(compress(cast("uint8", lane_numbers(0, SCAN_POINTS)), chosen))
+        size = code.schedule.real_lanes
+        for at in range(0, SCAN_POINTS, size):
+            with code.when(found > at) if at else nullcontext():
+                own = cast("int32", pick([numbers], range(at, at + size)))
+                code.store(target + at * 4, own + splat(cast("int32", first), size))
+        return
+    left, end = code.register(chosen), code.register(target.offset)
 
     def write_batch() -> None:
         for entry in range(APPEND_BATCH):

@@ -53,6 +53,16 @@ class Product(NamedTuple):
     element: str  # of the counts
 
 
+class Minima(NamedTuple):
+    """Each channel's least count so far, which need not go below its floor."""
+
+    weights: Table
+    floors: Pointer
+    length: Pointer  # int32: how many channels are unfinished
+    unfinished: Pointer
+    output: Table
+
+
 @dataclass(frozen=True)
 class Counter(ABC):
     rows: int
@@ -82,7 +92,7 @@ class StagingCounter(Counter):
             rows = [code.let(smaller(group * self.rows + row, product.rows - 1)) for row in range(self.rows)]
             self.stage(code, product.parts, rows, staged + group * group_bytes)
         for first, vectors in self.strips(code, product):
-            lanes = self.prepare(code, product.lanes, first, vectors, inputs)
+            lanes = self.prepare(code, product.lanes, first, vectors, inputs, product.element)
             for group in code.range(groups):
                 yield (
                     group * self.rows,
@@ -99,7 +109,7 @@ class StagingCounter(Counter):
         """Stage a vector of each row."""
 
     @abstractmethod
-    def prepare(self, code: Builder, panels: Panels, first: Expr, vectors: int, inputs: int) -> Lanes:
+    def prepare(self, code: Builder, panels: Panels, first: Expr, vectors: int, inputs: int, element: str) -> Lanes:
         """Do whatever work on the lanes from `first` on is the same for all rows."""
 
     @abstractmethod
@@ -114,15 +124,18 @@ class StagingCounter(Counter):
             length = ceil_div(part.channels, 8)
             for offset in code.range(length, STAGING_BYTES):
                 loaded = [code.load(vector("uint8", STAGING_BYTES), start + offset) for start in starts]
-                self._stage_bytes(code, loaded, staged, position + offset, _staged_width(packed_bytes(parts)))
+                self._stage_bytes(code, loaded, staged, position + offset, staged_width(packed_bytes(parts)))
             position += length
 
     def count(self, code: Builder, staged: Pointer, lanes: Lanes, inputs: int, element: str) -> Tile:
-        width = _staged_width(inputs)
+        return self.count_steps(code, staged, lanes, inputs, staged_width(inputs), element)
+
+    def count_steps(self, code: Builder, staged: Pointer, lanes: Lanes, steps: int, width: int, element: str) -> Tile:
+        """A step adds at most 8 to a count."""
         if element == "uint8":
-            return self._count_bytes(code, staged, lanes, 0, inputs, width)
+            return self._count_bytes(code, staged, lanes, 0, steps, width)
         sums = _zeros(code, self.rows, len(lanes[0]), element)
-        for first, length in code.chunks(inputs, ceil_div(inputs, ceil_div(inputs, BYTES_PER_WIDENING))):
+        for first, length in code.chunks(steps, ceil_div(steps, ceil_div(steps, BYTES_PER_WIDENING))):
             for totals, counts in zip(sums, self._count_bytes(code, staged, lanes, first, length, width), strict=True):
                 for total, count in zip(totals, counts, strict=True):
                     total.add(cast(element, count))
@@ -134,26 +147,25 @@ class PopcountCounter(StagingCounter):
     """Broadcast a byte of the row, xor it with the lanes, and count the set bits."""
 
     def staged_bytes(self, inputs: int) -> int:
-        return self.rows * _staged_width(inputs)
+        return self.rows * staged_width(inputs)
 
     def _stage_bytes(self, code: Builder, rows: Sequence[Expr], staged: Pointer, position: Expr, inputs: int) -> None:
         for number, row in enumerate(rows):
             code.store(staged + (number * inputs + position), row)
 
-    def prepare(self, code: Builder, panels: Panels, first: Expr, vectors: int, inputs: int) -> Lanes:
+    def prepare(self, code: Builder, panels: Panels, first: Expr, vectors: int, inputs: int, element: str) -> Lanes:
         return [panels.at(first, number * code.schedule.vector_bytes) for number in range(vectors)], panels.input_stride
 
-    def _count_bytes(self, code: Builder, staged: Pointer, lanes: Lanes, first: Expr, length: int, inputs: int) -> Tile:
+    def counted_bits(self, code: Builder, staged: Pointer, lanes: Lanes, step: Expr, width: int) -> Tile:
         starts, stride = lanes
-        dtype = code.schedule.bytes
+        columns = [code.load(code.schedule.bytes, start + step * stride) for start in starts]
+        rows = [code.load("uint8", staged + (row * width + step)) for row in range(self.rows)]
+        return [[column ^ splat(row, code.schedule.vector_bytes) for column in columns] for row in rows]
 
-        def mismatches(byte: Expr) -> Tile:
-            columns = [code.load(dtype, start + byte * stride) for start in starts]
-            rows = [code.load("uint8", staged + (row * inputs + byte)) for row in range(self.rows)]
-            return [
-                [intrinsic(dtype, "ctpop", column ^ splat(row, code.schedule.vector_bytes)) for column in columns]
-                for row in rows
-            ]
+    def _count_bytes(self, code: Builder, staged: Pointer, lanes: Lanes, first: Expr, length: int, inputs: int) -> Tile:
+        def mismatches(step: Expr) -> Tile:
+            tile = self.counted_bits(code, staged, lanes, step, inputs)
+            return [[intrinsic(code.schedule.bytes, "ctpop", bits) for bits in row] for row in tile]
 
         sums = [[code.register(count) for count in counts] for counts in mismatches(first)]
         for byte in code.range(length - 1):
@@ -174,7 +186,7 @@ class LookupCounter(StagingCounter):
     instruction: str
 
     def staged_bytes(self, inputs: int) -> int:
-        return self.rows * 2 * _staged_width(inputs)
+        return self.rows * 2 * staged_width(inputs)
 
     def _stage_bytes(self, code: Builder, rows: Sequence[Expr], staged: Pointer, position: Expr, inputs: int) -> None:
         for pair, (a, b) in enumerate(zip(rows[::2], rows[1::2], strict=True)):
@@ -184,7 +196,7 @@ class LookupCounter(StagingCounter):
                 offsets = cast("uint16", tables)
                 code.store(staged + ((2 * pair + half) * inputs + position) * 2, offsets << like(offsets, 4))
 
-    def prepare(self, code: Builder, panels: Panels, first: Expr, vectors: int, inputs: int) -> Lanes:
+    def prepare(self, code: Builder, panels: Panels, first: Expr, vectors: int, inputs: int, element: str) -> Lanes:
         size = code.schedule.vector_bytes
         stride = 2 * size * vectors
         nibbles = code.take_scratch(stride * inputs)
@@ -255,7 +267,7 @@ class NibbleSums:
 SINGLE_ROW = PopcountCounter(rows=1, vectors=4)
 
 
-def _staged_width(inputs: int) -> int:
+def staged_width(inputs: int) -> int:
     return round_up(inputs + STAGING_BYTES - 1, STAGING_BYTES)
 
 

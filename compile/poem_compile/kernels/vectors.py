@@ -68,6 +68,12 @@ def intrinsic(dtype: str, name: str, *operands: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(dtype, f"llvm.{name}", *operands)
 
 
+def compress(values: Expr, chosen: Expr) -> Expr:
+    """The lanes whose bits are set in a word, moved to the front, and then zeros."""
+    mask = reinterpret(vector("bool", lanes_of(values)), chosen)
+    return intrinsic(dtype_of(values), "experimental.vector.compress", values, mask, like(values, 0))
+
+
 def multiply_add(a: Expr, b: Expr, addend: Expr) -> Expr:
     """Fused where the machine can."""
     return intrinsic(dtype_of(a), "fmuladd", a, b, addend)

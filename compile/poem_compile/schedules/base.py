@@ -22,6 +22,7 @@ class Schedule:
     real_vectors: int
     multiplies_by_lane: bool = False  # a multiply-add can take one lane of a register as its operand
     shifts_bytes: bool = False  # vectors can be shifted in 8-bit lanes
+    compresses_bytes: bool = False  # one instruction moves the chosen bytes of a vector to its front
     table_counter: TableCounter | None = None  # takes over from `counter` where it suits
 
     def counter_for(self, parts: Sequence[Table], rows: int) -> Counter:

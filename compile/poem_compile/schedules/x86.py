@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from poem_compile.kernels.builder import Builder
-from poem_compile.kernels.mismatches import LookupCounter, PopcountCounter
+from poem_compile.kernels.mismatches import LookupCounter
+from poem_compile.kernels.pairs import PairCounter
 from poem_compile.kernels.tabulated import TableCounter
 from poem_compile.kernels.vectors import Expr, cast, filled, fold, intrinsic, lanes_of, pick, reinterpret
 from poem_compile.schedules.base import Schedule, padded_masks
@@ -28,8 +29,10 @@ class Avx2Schedule(Schedule):
         return code.let(fold(tirx.BitwiseOr, halves))
 
 
-# 32 registers: 16 sums, 4 weight vectors and a broadcast byte, counted with vpopcntb.
-AVX512 = Schedule(vector_bytes=64, counter=PopcountCounter(rows=4, vectors=4), real_rows=6, real_vectors=4)
+# 32 registers: with more than 8 sums LLVM spills the pair counter's loop.
+AVX512 = Schedule(
+    vector_bytes=64, counter=PairCounter(rows=4, vectors=2), real_rows=6, real_vectors=4, compresses_bytes=True
+)
 
 # 16 registers and no vector popcount: 8 sums and 3 tables, with the weights read by vpshufb straight from L1.
 AVX2 = Avx2Schedule(
