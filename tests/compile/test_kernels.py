@@ -138,3 +138,20 @@ def test_a_crash_under_emulation_fails_the_self_test(monkeypatch):
     net = Sketch(6)
     with pytest.warns(UserWarning, match="fails its self-test"):
         poem_compile.compile(net.imported(net.pool(net.real(net.points, 4))))
+
+
+@pytest.mark.parametrize(("second", "moved", "in_order"), [(70, False, True), (90, False, False), (70, True, False)])
+def test_sampling_a_sample_again(second, moved, in_order):
+    def network():
+        net = Sketch(7)
+        grouped = net.apply("Mul", net.points, [1, 2, 0]) if moved else net.points
+        centres = net.group(grouped, net.search("FarthestPoints", [net.points], (80,)))
+        return net.imported(net.group(centres, net.search("FarthestPoints", [centres], (second,))))
+
+    graph = network().graph
+    backend.optimise(graph)
+    assert any(node.meta.get("in_order") for node in graph) == in_order
+    model = load_anywhere(poem_compile.compile(network()))
+    # Small clouds run out of distinct points, before or after the second sampling's last.
+    for cloud in map(grid_cloud, (1, 30, 69, 70, 71, 72, 500)):
+        np.testing.assert_array_equal(model(cloud), evaluate(network().graph, cloud))

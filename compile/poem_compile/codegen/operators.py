@@ -164,8 +164,8 @@ def _columns(site: Site, node: ir.Node, output: Table) -> None:
 
 
 def _farthest_points(site: Site, node: ir.Node, output: Table) -> None:
-    index = node.outputs[0]
-    site.code.call(sampling.farthest_points, site.columns(inputs_of(node)[0]), output.start, rows_of(index)[0])
+    kernel = sampling.leading_points if node.meta.get("in_order") else sampling.farthest_points
+    site.code.call(kernel, site.columns(inputs_of(node)[0]), output.start, rows_of(node.outputs[0])[0])
 
 
 def _ball_query(site: Site, node: ir.Node, output: Table) -> None:

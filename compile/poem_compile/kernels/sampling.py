@@ -108,6 +108,19 @@ def farthest_points(code: Builder, cloud: Columns, output: Pointer, count: int) 
         code.store_index(output, position + 1, taken.get())
 
 
+def leading_points(code: Builder, cloud: Columns, output: Pointer, count: int) -> None:
+    """Farthest point sampling of a cloud that it has already put in order, and so gives the first points again.
+
+    That fails only if the first sampling ran out of distinct points, and then the last one wanted repeats another.
+    """
+    hits = code.take_scratch(SCAN_POINTS * 4)
+    list_points_within(code, cloud, cloud.point(code, count - 1), 0.0, hits, 1)
+    for position in code.range(count):
+        code.store_index(output, position, position)
+    with code.when(code.load_index(hits) < count - 1):
+        code.call(farthest_points, cloud, output, count)
+
+
 def ball_query(code: Builder, cloud: Columns, centres: Table, radius_squared: float, output: Table, rows: Expr) -> None:
     """The first points within the radius, padded with the first of them. An empty ball takes the nearest point."""
     wanted = output.channels

@@ -24,6 +24,7 @@ from poem_compile.passes.fold_thresholds import fold_thresholds
 from poem_compile.passes.fuse_formulas import fuse_formulas
 from poem_compile.passes.fuse_products import fuse_pools, fuse_thresholds
 from poem_compile.passes.hoist_channelwise import hoist_channelwise
+from poem_compile.passes.note_sampled_order import note_sampled_order
 from poem_compile.passes.pool_early import pool_early
 from poem_compile.passes.prepare_kernels import prepare_kernels
 from poem_compile.passes.skip_repeated_edges import skip_repeated_edges
@@ -38,6 +39,7 @@ OPTIMISATIONS: list[Callable[[ir.Graph], None]] = [
     fuse_pools,
     fuse_thresholds,
     skip_repeated_edges,
+    note_sampled_order,
     prepare_kernels,
     fuse_formulas,
 ]

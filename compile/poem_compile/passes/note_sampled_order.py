@@ -1,0 +1,15 @@
+"""Farthest point sampling is greedy, so sampling fewer points from its own result takes the first of them."""
+
+import onnx_ir as ir
+
+from poem_compile.passes.rewriting import inputs_of, made_by
+from poem_compile.rows import rows_of
+
+
+def note_sampled_order(graph: ir.Graph) -> None:
+    for node in graph:
+        if node.op_type == "FarthestPoints" and (group := made_by(inputs_of(node)[0], "Group")):
+            cloud, index = inputs_of(group)
+            first = made_by(index, "FarthestPoints")
+            fewer = int(rows_of(node.outputs[0])[0]) <= int(rows_of(index)[0])
+            node.meta["in_order"] = first is not None and inputs_of(first)[0] is cloud and fewer
