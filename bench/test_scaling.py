@@ -23,7 +23,10 @@ def test_sizes_and_threads(name, timed):
     }
     contenders["1,024 points, two threads"] = two = ours(model, subject.clouds(1024, count=16), threads=2)
     assert two.first_answer().tobytes() == contenders["1,024 points"].first_answer().tobytes()
-    result = timed(contenders, 0.3, weights=weights_of(name), clouds=source_of(subject.data))
+    older = {}
+    if artifact.manifest.target == "x86-64-avx512":
+        older["1,024 points, AVX2"] = ours(model, two.inputs, target="x86-64-avx2")
+    result = timed(contenders | older, 0.3, weights=weights_of(name), clouds=source_of(subject.data))
     for label, each in contenders.items():
         runs = max(1, min(256, int(200 / result.milliseconds[label])))
         threads = 2 if each is two else 1

@@ -69,7 +69,7 @@ TARGETS = {
     for target in (
         Target("x86-64", X86_64, (AVX512, AVX2, SSE42), "any x86-64-v2 CPU; picks its kernels at load"),
         Target("x86-64-avx2", X86_64, (AVX2,), "Haswell, Zen and later"),
-        Target("x86-64-avx512", X86_64, (AVX512,), "Ice Lake, Zen 4 and later with AVX-512 VPOPCNTDQ"),
+        Target("x86-64-avx512", X86_64, (AVX512,), "Ice Lake, Zen 4 and later with AVX-512 BITALG"),
         _aarch64("aarch64", "generic", "any 64-bit ARM Linux"),
         Target("armv7", ARMV7, (NEON32,), "32-bit Pi OS on a Pi 2 or later; ARMv7 with NEON and VFPv4"),
         _aarch64("pi-zero2", "cortex-a53", "Raspberry Pi Zero 2 W, 64-bit OS"),
