@@ -6,8 +6,7 @@ The peaks are measured in the same turns as the kernels, by loops of independent
 import numpy as np
 import torch
 
-from poem_compile import eager, targets
-from poem_compile.eager.calling import pointer, run
+from poem_compile import targets
 from poem_compile.kernels.bit_product import bit_product
 from poem_compile.kernels.least_mismatches import State, least_mismatches, state_sizes
 from poem_compile.kernels.mismatches import LookupCounter, PopcountCounter
@@ -18,6 +17,8 @@ from poem_compile.kernels.tables import BITS, TILE_ROWS, Panels, Table, count_el
 from poem_compile.kernels.tabulated import KEY_BITS
 from poem_compile.kernels.vectors import multiply_add, smaller
 from poem_compile.schedules import SCHEDULES
+from poem_models import eager
+from poem_models.eager.calling import pointer, run
 from speed.clouds import clouds
 from speed.timing import Contender
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy.spatial import cKDTree
 
-from poem_compile import eager
+from poem_models import eager
 from poem_runtime import cpu
 from poem_runtime.artifact import read
 from speed import peers, usual_networks

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from poem_compile import eager
+from poem_models import eager
 from poem_models.geometry_onnx import DOMAIN, EXACT_CHANNELS, VERSION, WEIGHT_FLOOR
 from poem_runtime.errors import PoemError
 

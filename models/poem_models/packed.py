@@ -1,4 +1,4 @@
-"""Training steps that run on the kernels in `poem_compile.eager`, when they are on a CPU and their widths allow.
+"""Training steps that run on the kernels in `poem_models.eager`, when they are on a CPU and their widths allow.
 
 A norm is fused with its PReLU, or with its sign and 1-bit product. Only its input and the packed signs are kept for the
 backward pass.
@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from poem_compile.eager import norms, products, signed_sums, winning_rows
-from poem_compile.eager.products import WIDTH_GRANULE, Bits
 from poem_models import fused
+from poem_models.eager import norms, products, signed_sums, winning_rows
+from poem_models.eager.products import WIDTH_GRANULE, Bits
 
 # With fewer rows, calling the kernels costs more than they save.
 _LEAST_ROWS = 128

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from tvm import tirx
 
-from poem_compile.eager.products import Bits
-from poem_compile.eager.sweeps import Formula, sweep
 from poem_compile.kernels.vectors import Expr, dtype_of, intrinsic, like
+from poem_models.eager.products import Bits
+from poem_models.eager.sweeps import Formula, sweep
 
 # From z, the activation's gradient and its slope if any: d, and what sums to the slope's gradient.
 _Derivative = Callable[..., tuple[Expr, ...]]

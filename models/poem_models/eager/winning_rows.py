@@ -6,10 +6,10 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from poem_compile.eager.calling import pointer, spread
-from poem_compile.eager.products import Bits
 from poem_compile.kernels.builder import Builder, Pointer
 from poem_compile.kernels.vectors import Expr, cast, filled, multiply_add, smaller, splat
+from poem_models.eager.calling import pointer, spread
+from poem_models.eager.products import Bits
 
 _EIGHT_REALS = "float32x8"
 _LINE_CHANNELS = 16  # a cache line of gradients, which two threads should not share

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from poem_compile import eager
-from poem_compile.eager import norms, products, signed_sums, winning_rows
-from poem_compile.eager.products import Bits
+from poem_models import eager
+from poem_models.eager import norms, products, signed_sums, winning_rows
+from poem_models.eager.products import Bits
 
 
 def signs(x):

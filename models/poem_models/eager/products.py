@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 from tvm import tirx
 
-from poem_compile.eager.calling import pointer, spread
-from poem_compile.eager.sweeps import sweep
 from poem_compile.kernels.bit_product import bit_product
 from poem_compile.kernels.builder import CACHE_LINE, Builder
 from poem_compile.kernels.real_product import real_product
@@ -23,6 +21,8 @@ from poem_compile.kernels.tables import (
     row_bytes,
 )
 from poem_compile.kernels.vectors import Expr, cast, ceil_div, filled, like, round_up, smaller, splat, vector
+from poem_models.eager.calling import pointer, spread
+from poem_models.eager.sweeps import sweep
 from poem_runtime.errors import PoemError
 
 WIDTH_GRANULE = 32  # divides the inputs and the channels of every product in this package

@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 from tvm import tirx
 
-from poem_compile.eager.calling import pointer, spread
-from poem_compile.eager.products import WIDTH_GRANULE, Bits
 from poem_compile.kernels.builder import Builder, Pointer
 from poem_compile.kernels.vectors import (
     Expr,
@@ -26,6 +24,8 @@ from poem_compile.kernels.vectors import (
     splat,
     vector,
 )
+from poem_models.eager.calling import pointer, spread
+from poem_models.eager.products import WIDTH_GRANULE, Bits
 
 _DEPTH = 32  # terms of a sum that are added in one pass: a word of signs, and eight tables that fill 16 KB
 _STRIP_BYTES = 4 * WIDTH_GRANULE
