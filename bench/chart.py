@@ -1,6 +1,6 @@
 """Draw the README's chart from the speed suite's figures.
 
-python bench/chart.py build/bench.json docs/speed.svg
+python bench/chart.py build/bench.json docs/images/speed.svg
 """
 
 import argparse
