@@ -15,11 +15,10 @@ from poem_compile.kernels.vectors import (
     Expr,
     cast,
     compress,
-    dtype_of,
     fold,
-    intrinsic,
     lane_numbers,
     like,
+    popcount,
     round_up,
     smaller,
     splat,
@@ -86,7 +85,8 @@ def lower_minima(code: Builder, minima: Minima, points: Table, rows: Expr) -> No
     schedule = code.schedule
     columns = code.let(round_up(code.load_index(minima.length), schedule.vector_bytes))
     rest = code.let(tirx.truncmod(columns, STRIP_VECTORS * schedule.vector_bytes))
-    for vectors, start, width in ((STRIP_VECTORS, 0, code.let(columns - rest)), (1, code.let(columns - rest), rest)):
+    in_strips = code.let(columns - rest)
+    for vectors, start, width in ((STRIP_VECTORS, 0, in_strips), (1, in_strips, rest)):
         with code.when(width > 0):
             product = Product([points], rows, TILE_ROWS, _weights(minima, start), width, "uint8")
             for _, first, tile in replace(schedule.counter, vectors=vectors).tiles(code, product):
@@ -105,5 +105,5 @@ def drop_finished(code: Builder, minima: Minima) -> None:
         target = kept.get()
         for line in (_line(minima, number) for number in range(WEIGHTS + minima.weights.channels // 8)):
             code.store(line + target, compress(code.load(dtype, line + first), stays))
-        kept.add(cast(code.index, intrinsic(dtype_of(stays), "ctpop", stays)))
+        kept.add(cast(code.index, popcount(stays)))
     code.store_index(minima.length, 0, kept.get())

@@ -14,12 +14,12 @@ from poem_compile.kernels.vectors import (
     ceil_div,
     compress,
     filled,
-    intrinsic,
     lane_numbers,
     like,
     lowest_set_bit,
     multiply_add,
     pick,
+    popcount,
     round_up,
     rounded_product,
     smaller,
@@ -150,7 +150,7 @@ def append_true_lanes(
     word = code.schedule.pack(code, masks)
     spare = cast("uint64", SCAN_POINTS - code.expression(smaller(count - first, SCAN_POINTS)))
     chosen = code.let((word << spare) >> spare)
-    found, target = code.let(cast(code.index, intrinsic("uint64", "ctpop", chosen))), points + length.get() * 4
+    found, target = code.let(cast(code.index, popcount(chosen))), points + length.get() * 4
     length.add(found)
     if code.schedule.compresses_bytes:
         numbers = code.let(compress(cast("uint8", lane_numbers(0, SCAN_POINTS)), chosen))

@@ -20,6 +20,7 @@ from poem_compile.kernels.vectors import (
     intrinsic,
     join,
     like,
+    popcount,
     reinterpret,
     round_up,
     smaller,
@@ -165,7 +166,7 @@ class PopcountCounter(StagingCounter):
     def _count_bytes(self, code: Builder, staged: Pointer, lanes: Lanes, first: Expr, length: int, inputs: int) -> Tile:
         def mismatches(step: Expr) -> Tile:
             tile = self.counted_bits(code, staged, lanes, step, inputs)
-            return [[intrinsic(code.schedule.bytes, "ctpop", bits) for bits in row] for row in tile]
+            return [[popcount(bits) for bits in row] for row in tile]
 
         sums = [[code.register(count) for count in counts] for counts in mismatches(first)]
         for byte in code.range(length - 1):

@@ -19,10 +19,10 @@ from poem_compile.kernels.vectors import (
     cast,
     ceil_div,
     filled,
-    intrinsic,
     join,
     like,
     pick,
+    popcount,
     reinterpret,
     round_up,
     splat,
@@ -54,7 +54,7 @@ class PairCounter(PopcountCounter):
             loaded = join([code.load(vector("uint8", STAGING_BYTES), start + first) & present for start in starts])
             pairs = code.let(reinterpret(vector("uint16", lanes), loaded))
             pairs = code.let(pairs ^ pairs >> like(pairs, 8))
-            halves.add(intrinsic(words, "ctpop", reinterpret(words, pairs & like(pairs, 255))))
+            halves.add(popcount(reinterpret(words, pairs & like(pairs, 255))))
             by_pair = pick([pairs], [lane % self.rows * STAGED_PAIRS + lane // self.rows for lane in range(lanes)])
             code.store(staged + (STAGING_BYTES + first) * self.rows, by_pair)
         sums = halves.get()
@@ -73,7 +73,7 @@ class PairCounter(PopcountCounter):
                 p = code.let(x ^ code.load(dtype, source + panels.input_stride)) if length == 2 else x
                 code.store(start + (stride + byte * (stride // 2)), x)
                 code.store(start + (stride + size + byte * (stride // 2)), ~p)
-                total.add(cast(element, intrinsic(dtype, "ctpop", p)))
+                total.add(cast(element, popcount(p)))
         for start, total in zip(starts, totals, strict=True):
             code.store(start, total.get())
         return starts, stride

@@ -89,6 +89,10 @@ def rounded_product(a: Expr, b: Expr) -> Expr:
     return fence(a * b)
 
 
+def popcount(value: Expr) -> Expr:
+    return intrinsic(dtype_of(value), "ctpop", value)
+
+
 def lowest_set_bit(word: Expr) -> Expr:
     return intrinsic(dtype_of(word), "cttz", word, tirx.const(False, "bool"))
 

@@ -10,6 +10,5 @@ def note_sampled_order(graph: ir.Graph) -> None:
     for node in graph:
         if node.op_type == "FarthestPoints" and (group := made_by(inputs_of(node)[0], "Group")):
             cloud, index = inputs_of(group)
-            first = made_by(index, "FarthestPoints")
-            fewer = int(rows_of(node.outputs[0])[0]) <= int(rows_of(index)[0])
-            node.meta["in_order"] = first is not None and inputs_of(first)[0] is cloud and fewer
+            if (first := made_by(index, "FarthestPoints")) and inputs_of(first)[0] is cloud:
+                node.meta["in_order"] = int(rows_of(node.outputs[0])[0]) <= int(rows_of(index)[0])
