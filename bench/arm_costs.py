@@ -18,8 +18,8 @@ from pathlib import Path
 import numpy as np
 
 from poem_cli.samples import sample_clouds
-from poem_runtime import runner
 from poem_runtime.artifact import Artifact, read
+from poem_runtime.devices import runner
 
 # The LLVM scheduling model for each core. LLVM costs the A72 as an A57. It would do so for the A76 too, so that one
 # takes the model of its server twin, which LLVM has had since version 17.

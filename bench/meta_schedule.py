@@ -17,7 +17,7 @@ import tvm
 from tvm import te, tirx
 from tvm.s_tir import meta_schedule
 
-from poem_compile import targets
+from poem_compile.cpu import targets
 
 POINTS, INPUTS, CHANNELS = 1024, 128, 1024
 

@@ -11,7 +11,7 @@ import pytest
 
 import poem_compile
 from poem_runtime.artifact import read
-from poem_runtime.bench import benchmark as time_in_c
+from poem_runtime.devices.bench import benchmark as time_in_c
 from speed.artifacts import CLASSIFIERS, compiled, ours, source, weights_of
 from speed.clouds import clouds
 from speed.timing import Contender

@@ -6,17 +6,17 @@ The peaks are measured in the same turns as the kernels, by loops of independent
 import numpy as np
 import torch
 
-from poem_compile import targets
-from poem_compile.kernels.bit_product import bit_product
-from poem_compile.kernels.least_mismatches import State, least_mismatches, state_sizes
-from poem_compile.kernels.mismatches import LookupCounter, PopcountCounter
-from poem_compile.kernels.pairs import PairCounter
-from poem_compile.kernels.real_product import real_product
-from poem_compile.kernels.repeats import Cache
-from poem_compile.kernels.tables import BITS, TILE_ROWS, Panels, Table, count_element, row_bytes
-from poem_compile.kernels.tabulated import KEY_BITS
-from poem_compile.kernels.vectors import multiply_add, smaller
-from poem_compile.schedules import SCHEDULES
+from poem_compile.cpu import targets
+from poem_kernels.layouts import BITS, TILE_ROWS, Panels, Table, count_element, row_bytes
+from poem_kernels.products.bit_product import bit_product
+from poem_kernels.products.four_russians import KEY_BITS
+from poem_kernels.products.least_mismatches import State, least_mismatches, state_sizes
+from poem_kernels.products.mismatches import LookupCounter, PopcountCounter
+from poem_kernels.products.pairs import PairCounter
+from poem_kernels.products.real_product import real_product
+from poem_kernels.products.repeats import Cache
+from poem_kernels.schedules import SCHEDULES
+from poem_kernels.vectors import multiply_add, smaller
 from poem_models import eager
 from poem_models.eager.calling import pointer, run
 from speed.clouds import clouds

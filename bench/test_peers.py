@@ -6,8 +6,8 @@ import torch
 from scipy.spatial import cKDTree
 
 from poem_models import eager
-from poem_runtime import cpu
 from poem_runtime.artifact import read
+from poem_runtime.execution import cpu
 from speed import peers, usual_networks
 from speed.artifacts import SUBJECTS, calibrated, compiled, ours, source, untrained, weights_of
 from speed.clouds import clouds, source_of

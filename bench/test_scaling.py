@@ -3,7 +3,7 @@
 import pytest
 
 from poem_runtime.artifact import read
-from poem_runtime.bench import benchmark as time_in_c
+from poem_runtime.devices.bench import benchmark as time_in_c
 from speed.artifacts import CLASSIFIERS, SUBJECTS, compiled, ours, source, weights_of
 from speed.clouds import clouds, source_of
 

@@ -23,7 +23,7 @@ import poem_runtime
 from poem_cli.samples import sample_clouds
 from poem_compile import backend, driver, targets  # noqa: F401  (backend loads every module that has a constant)
 from poem_compile.frontend import Imported, import_onnx
-from poem_compile.schedules import SCHEDULES, Schedule
+from poem_kernels.schedules import SCHEDULES, Schedule
 from speed.timing import Contender
 
 CONSTANTS = {

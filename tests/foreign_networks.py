@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from poem_compile.twin import open_session
+from poem_compile.verify.twin import open_session
 
 WIDTHS = (20, 33, 70, 24)  # none a multiple of a word or a vector
 

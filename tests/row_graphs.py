@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from poem_compile import rows
 from poem_compile.frontend import Imported
-from poem_runtime.layout import PER_CLOUD, PER_POINT
+from poem_compile.ir import graph as rows
+from poem_runtime.format.layout import PER_CLOUD, PER_POINT
 
 
 class Sketch:

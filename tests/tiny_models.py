@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import poem_compile
 from poem_compile.frontend import import_onnx
-from poem_runtime.description import Description, Preprocessing
+from poem_runtime.format.description import Description, Preprocessing
 
 # The last names would break a C string, a printf format and a comment if they were pasted in unescaped.
 CLASSES = ("chair", "table", "lamp", "sofa", 'q"uo\\te %s', "café */ ??/")

@@ -14,9 +14,10 @@ import torch
 import poem_compile
 import poem_models
 import poem_runtime
-from poem_compile import backend
+from poem_compile.cpu import backend
 from poem_compile.passes import SHORTCUTS
 from poem_models import pretrained
+from poem_runtime.execution import cpu
 from speed.cache import ROOT, cached
 from speed.clouds import clouds
 from speed.timing import Contender
@@ -92,7 +93,7 @@ def compiled(model: Path, target: str = "host", dense: bool = False) -> Path:
             poem_compile.compile(model, target).save(path)
 
     name = f"{model.stem.partition('-')[2]}-{target}{'-dense' * dense}.poem"
-    return cached(name, [model, ROOT / "compile", ROOT / "runtime"], write, sorted(poem_runtime.cpu.features()))
+    return cached(name, [model, ROOT / "compile", ROOT / "runtime"], write, sorted(cpu.features()))
 
 
 def ours(model: Path, inputs: np.ndarray, threads: int = 1, target: str = "host", dense: bool = False) -> Contender:

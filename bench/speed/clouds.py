@@ -9,7 +9,7 @@ from scipy.spatial import cKDTree
 
 from poem_models.data import load
 from poem_runtime import read_cloud
-from poem_runtime.preprocess import normalise, resample_indices
+from poem_runtime.preparation.preprocess import normalise, resample_indices
 
 COUNT = 64
 FOLDER = Path(os.environ["POEM_DATA"]) if os.environ.get("POEM_DATA") else None

@@ -13,7 +13,7 @@ import torch
 from onnxruntime import quantization
 from torch import nn
 
-from poem_compile.twin import open_session
+from poem_compile.verify.twin import open_session
 from poem_models.networks.pointnet2 import MULTI_SCALE, SINGLE_SCALE
 from speed import usual_networks as usual
 from speed.cache import cached

@@ -6,7 +6,7 @@ import numpy as np
 
 from poem_models.evaluation import Runnable
 from poem_runtime.artifact import Artifact, is_artifact, read
-from poem_runtime.description import Description
+from poem_runtime.format.description import Description
 
 
 def names_artifact(source: str) -> bool:
@@ -26,7 +26,7 @@ def open_runnable(source: str | Artifact, threads: int = 1) -> Runnable:
     """An ONNX file is compiled, and an artifact for another architecture runs under QEMU."""
     if isinstance(source, str) and not names_artifact(source) and Path(source).suffix.lower() != ".onnx":
         return _pytorch(source)
-    from poem_runtime.runner import load_anywhere
+    from poem_runtime.devices.runner import load_anywhere
 
     return Runnable.of_model(load_anywhere(open_artifact(source) if isinstance(source, str) else source, threads))
 

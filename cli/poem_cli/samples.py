@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from poem_runtime.description import Description
 from poem_runtime.errors import PoemError
-from poem_runtime.manifest import Manifest
-from poem_runtime.preprocess import to_frame
+from poem_runtime.format.description import Description
+from poem_runtime.format.manifest import Manifest
+from poem_runtime.preparation.preprocess import to_frame
 
 
 def sample_clouds(

@@ -9,17 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from poem_compile import targets
+from poem_compile.cpu import targets
 from poem_runtime.artifact import is_artifact
 from poem_runtime.errors import PoemError
-from poem_runtime.manifest import Manifest, SelfTest
+from poem_runtime.format.manifest import Manifest, SelfTest
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+    from poem_compile.cpu.program import Program
     from poem_compile.frontend import Imported
-    from poem_compile.linking import Linked
-    from poem_compile.program import Program
+    from poem_compile.link.linking import Linked
 
 
 def compile(
@@ -64,8 +64,8 @@ def to_onnx(model: Any, example: Any = None) -> ModelProto | Path:
 
 def generate(imported: Imported, target: str = "host", name: str | None = None) -> Program:
     """The kernels for each of the target's machines. `imported` is left as it was."""
-    from poem_compile.backend import build
-    from poem_compile.sources import symbol_prefix
+    from poem_compile.cpu.backend import build
+    from poem_compile.link.sources import symbol_prefix
 
     prefix = symbol_prefix(name or (imported.description.name if imported.description else ""))
     return build(imported.graph.clone(allow_outer_scope_values=True), targets.find(target).machines, prefix)
@@ -73,7 +73,8 @@ def generate(imported: Imported, target: str = "host", name: str | None = None) 
 
 def package(program: Program, imported: Imported, target: str = "host") -> Linked:
     """Link a program with a self-test, and where this machine or QEMU can run the result, try that test at once."""
-    from poem_compile import linking, self_test
+    from poem_compile.link import linking
+    from poem_compile.verify import self_test
 
     chosen = targets.find(target)
     manifest = _manifest(program, imported, chosen)
@@ -92,7 +93,7 @@ def package(program: Program, imported: Imported, target: str = "host") -> Linke
 
 
 def _fails_self_test(linked: Linked) -> bool:
-    from poem_runtime.runner import load_anywhere
+    from poem_runtime.devices.runner import load_anywhere
 
     try:
         model = load_anywhere(linked)
@@ -105,7 +106,7 @@ def _fails_self_test(linked: Linked) -> bool:
 
 
 def _manifest(program: Program, imported: Imported, target: targets.Target) -> Manifest:
-    from poem_compile.elf_checks import machine_code
+    from poem_compile.link.elf_checks import machine_code
 
     identity = hashlib.sha256(repr((target.name, imported.description, imported.input_layout)).encode())
     for part in (program.constants, *(code.object_file for code in program.code)):

@@ -20,9 +20,9 @@ from poem_models import pretrained
 from poem_models.layers import BinaryLinear
 from poem_models.networks.base import Network, Spec
 from poem_models.registry import create
-from poem_runtime.description import Description
 from poem_runtime.errors import PoemError
 from poem_runtime.files import write_atomically
+from poem_runtime.format.description import Description
 
 FORMAT = 1
 _OPTIMIZER = "optimizer/"

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from poem_models import data
-from poem_runtime import metrics, rotations
-from poem_runtime.description import Description
+from poem_runtime import metrics
 from poem_runtime.errors import PoemError
-from poem_runtime.preprocess import to_frame
+from poem_runtime.format.description import Description
+from poem_runtime.preparation import rotations
+from poem_runtime.preparation.preprocess import to_frame
 
 if TYPE_CHECKING:
-    from poem_runtime.model import Model
+    from poem_runtime.execution.model import Model
 
 CLOUDS_AT_ONCE = 8
 

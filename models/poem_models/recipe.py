@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from poem_runtime.description import FRAMES, require_choice
 from poem_runtime.errors import PoemError
-from poem_runtime.rotations import ROTATIONS
+from poem_runtime.format.description import FRAMES, require_choice
+from poem_runtime.preparation.rotations import ROTATIONS
 
 RECONSTRUCTION = 0.001
 EM = 0.01

@@ -5,8 +5,8 @@ import pkgutil
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from poem_runtime.description import TASKS
 from poem_runtime.errors import PoemError
+from poem_runtime.format.description import TASKS
 
 if TYPE_CHECKING:
     from poem_models.networks.base import Network

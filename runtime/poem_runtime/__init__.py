@@ -8,11 +8,11 @@ from poem_runtime.errors import PoemError
 if TYPE_CHECKING:
     from poem_runtime.artifact import Artifact
     from poem_runtime.clouds import read_cloud
-    from poem_runtime.model import Model, load
+    from poem_runtime.execution.model import Model, load
 
 __all__ = ["Artifact", "Model", "PoemError", "load", "read_cloud"]
 
-_HOMES = {"Artifact": "artifact", "Model": "model", "load": "model", "read_cloud": "clouds"}
+_HOMES = {"Artifact": "artifact", "Model": "execution.model", "load": "execution.model", "read_cloud": "clouds"}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,7 @@ import struct
 from dataclasses import dataclass, field
 
 from poem_runtime.errors import PoemError
-from poem_runtime.manifest import Manifest
+from poem_runtime.format.manifest import Manifest
 
 MAGIC = b"\x89POEM\r\n\x1a"
 FORMAT_VERSION = 1

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from poem_runtime.description import Description
+from poem_runtime.format.description import Description
 
 
 def accuracy(predicted: np.ndarray, truth: np.ndarray) -> float:

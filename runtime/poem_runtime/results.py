@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from poem_runtime.predict import NO_LABEL, Prediction
+from poem_runtime.execution.predict import NO_LABEL, Prediction
 
 GOLDEN_TURN = 0.618033988749895
 

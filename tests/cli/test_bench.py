@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from poem_cli.main import main
-from poem_runtime import PoemError, runner, ssh
-from poem_runtime.bench import benchmark
+from poem_runtime import PoemError
+from poem_runtime.devices import runner, ssh
+from poem_runtime.devices.bench import benchmark
 from tiny_models import CLASSIFIER, clouds, compiled, miscompiled, require
 
 

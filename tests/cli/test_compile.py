@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 import poem_compile
 from poem_cli.main import main
-from poem_compile.targets import TARGETS
+from poem_compile.cpu.targets import TARGETS
 from poem_runtime import PoemError, artifact
 from tiny_models import CLASSIFIER, SEGMENTER, compiled, miscompiled, onnx_model, require
 

@@ -16,8 +16,8 @@ from poem_cli.main import main
 from poem_models import data
 from poem_runtime import report
 from poem_runtime.artifact import Artifact
-from poem_runtime.bench import benchmark
-from poem_runtime.records import Layer, Work
+from poem_runtime.devices.bench import benchmark
+from poem_runtime.format.records import Layer, Work
 from tiny_models import CLASSIFIER, compiled, require
 
 HOSTILE = '=cmd|<img src=x onerror="alert(1)">*[a](http://b.invalid)\n\x1b[2J'

@@ -10,7 +10,7 @@ import trimesh
 
 from poem_cli.main import main
 from poem_runtime import load
-from poem_runtime.preprocess import normalise
+from poem_runtime.preparation.preprocess import normalise
 from tiny_models import CLASSES, CLASSIFIER, SEGMENTER, clouds, compiled, onnx_model
 
 CLOUDS = clouds(12, 96) + 3

@@ -16,7 +16,7 @@ from foreign_networks import clouds, parsed
 from poem_cli.main import main
 from poem_compile.compare import compare
 from poem_compile.frontend import import_onnx
-from poem_compile.twin import float_twin, open_session
+from poem_compile.verify.twin import float_twin, open_session
 from poem_models.geometry import ball_query, farthest_points, group, nearest
 from poem_runtime.errors import PoemError
 

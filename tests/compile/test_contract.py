@@ -7,9 +7,9 @@ import torch
 import poem_compile
 import poem_models
 from poem_compile.compare import compare
-from poem_compile.twin import open_session
+from poem_compile.verify.twin import open_session
 from poem_models.data import load
-from poem_runtime.runner import load_anywhere
+from poem_runtime.devices.runner import load_anywhere
 from tiny_models import require
 
 

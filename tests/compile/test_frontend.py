@@ -7,9 +7,9 @@ import onnx
 import pytest
 
 from foreign_networks import BiPointNet, FloatPointNet, clouds, exported, in_onnx_runtime, parsed, prepared
-from poem_compile import rows
 from poem_compile.frontend import import_onnx
-from poem_compile.reference import evaluate
+from poem_compile.ir import graph as rows
+from poem_compile.ir.reference import evaluate
 from poem_runtime.errors import PoemError
 
 SAMPLES = Path(__file__).parent / "samples"

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import poem_compile
-from poem_compile import backend, rows, targets
-from poem_compile.codegen import memory
-from poem_compile.kernels import repeats
-from poem_compile.program import Machine
-from poem_compile.reference import evaluate
-from poem_runtime import runner
-from poem_runtime.runner import load_anywhere
+from poem_compile.cpu import backend, memory, targets
+from poem_compile.cpu.program import Machine
+from poem_compile.ir import graph as rows
+from poem_compile.ir.reference import evaluate
+from poem_kernels.products import repeats
+from poem_runtime.devices import runner
+from poem_runtime.devices.runner import load_anywhere
 from row_graphs import Sketch, grid_cloud
 
 # No emulator runs AVX-512. LLVM splits that schedule's vectors for AVX2, which tests all but its instruction selection.

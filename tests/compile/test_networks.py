@@ -19,8 +19,8 @@ import poem_compile
 import poem_models
 import poem_runtime
 from poem_compile.compare import compare
-from poem_compile.twin import open_session
-from poem_runtime.runner import load_anywhere
+from poem_compile.verify.twin import open_session
+from poem_runtime.devices.runner import load_anywhere
 from settled_networks import CATEGORIES, blobs, degenerate_clouds, settled
 from tiny_models import require
 

@@ -5,11 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from poem_compile import backend, rows
-from poem_compile.codegen.memory import Buffer, place
-from poem_compile.codegen.plan import Plan
-from poem_compile.kernels.builder import Size
-from poem_compile.kernels.tables import into_panels, pack_rows
+from poem_compile.cpu import backend
+from poem_compile.cpu.memory import Buffer, place
+from poem_compile.cpu.plan import Plan
+from poem_compile.ir import graph as rows
+from poem_kernels.builder import Size
+from poem_kernels.layouts import into_panels, pack_rows
 from row_graphs import Sketch
 
 seeded = settings(max_examples=25, deadline=None, derandomize=True, database=None)

@@ -2,9 +2,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.testing import assert_array_equal
 
-from poem_compile import rows
 from poem_compile.frontend import import_onnx
-from poem_compile.self_test import steady_cases
+from poem_compile.ir import graph as rows
+from poem_compile.verify.self_test import steady_cases
 from tiny_models import CLASSIFIER, expected, onnx_model
 
 

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import poem_compile
 from poem_runtime import load, read_cloud
-from poem_runtime.description import Preprocessing
+from poem_runtime.format.description import Preprocessing
 from tiny_models import CLASSES, CLASSIFIER, SEGMENTER, clouds, compiled, expected, onnx_model, require
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "classify.c"

@@ -7,9 +7,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import poem_compile
-from poem_compile import elf_checks, targets, toolchain
+from poem_compile.cpu import targets
+from poem_compile.link import elf_checks, toolchain
 from poem_runtime import PoemError, load
-from poem_runtime.runner import QEMU, load_anywhere
+from poem_runtime.devices.runner import QEMU, load_anywhere
 from tiny_models import CLASSIFIER, SEGMENTER, clouds, compiled, expected, require
 
 # QEMU has no Carmel or Cortex-A78. Their code must be ARMv8.0, so an older core stands in.

@@ -12,7 +12,7 @@ import torch
 
 import poem_models
 from poem_runtime import artifact, report
-from poem_runtime.runner import load_anywhere
+from poem_runtime.devices.runner import load_anywhere
 
 FOLDER = Path(__file__).parent
 VERSIONS = [1]

@@ -6,8 +6,8 @@ import torch
 
 import poem_models
 from poem_models import data, pretrained
-from poem_runtime.description import Description
 from poem_runtime.errors import PoemError
+from poem_runtime.format.description import Description
 
 
 @pytest.fixture(scope="module")

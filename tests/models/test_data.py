@@ -7,7 +7,7 @@ import pytest
 
 from poem_models.data import files, load
 from poem_runtime import PoemError, read_cloud
-from poem_runtime.preprocess import normalise
+from poem_runtime.preparation.preprocess import normalise
 
 POINTS = np.random.default_rng(0).normal(size=(20, 32, 3)).astype(np.float32)
 LABELS = np.arange(20) % 2

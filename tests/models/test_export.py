@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 import poem_models
-from poem_compile.twin import open_session
+from poem_compile.verify.twin import open_session
 from poem_models.layers import BinaryLinear, Linear
-from poem_runtime.description import Description
 from poem_runtime.errors import PoemError
+from poem_runtime.format.description import Description
 
 
 class ChannelsFirst(nn.Module):

@@ -5,7 +5,7 @@ import onnx
 import pytest
 import torch
 
-from poem_compile.twin import open_session
+from poem_compile.verify.twin import open_session
 from poem_models import geometry
 from poem_models.geometry_onnx import add_functions
 from poem_runtime.errors import PoemError

@@ -6,8 +6,9 @@ import pytest
 
 import poem_runtime
 import tiny_models
-from poem_runtime import PoemError, artifact, cpu, engine
-from poem_runtime.manifest import Manifest, Variant
+from poem_runtime import PoemError, artifact
+from poem_runtime.execution import cpu, engine
+from poem_runtime.format.manifest import Manifest, Variant
 
 
 @pytest.fixture

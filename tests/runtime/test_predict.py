@@ -5,12 +5,13 @@ import pytest
 from scipy.spatial import cKDTree
 
 import poem_compile
-from poem_runtime import PoemError, load, metrics, rotations
+from poem_runtime import PoemError, load, metrics
 from poem_runtime.clouds import Cloud
-from poem_runtime.description import UP_AXES, Description, Preprocessing
-from poem_runtime.nearest import nearest_sample
-from poem_runtime.preprocess import normalise, prepare, resample_indices
-from poem_runtime.sampling import draw, real_returns
+from poem_runtime.execution.nearest import nearest_sample
+from poem_runtime.format.description import UP_AXES, Description, Preprocessing
+from poem_runtime.preparation import rotations
+from poem_runtime.preparation.preprocess import normalise, prepare, resample_indices
+from poem_runtime.preparation.sampling import draw, real_returns
 from tiny_models import CLASSES, CLASSIFIER, SEGMENTER, compiled, onnx_model
 
 

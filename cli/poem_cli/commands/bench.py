@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from poem_cli.samples import sample_clouds
     from poem_runtime.artifact import read
-    from poem_runtime.bench import benchmark_text
+    from poem_runtime.devices.bench import benchmark_text
 
     artifact = read(args.artifact)
     clouds = sample_clouds(artifact.manifest, args.data, 32, args.points)[0] if args.data else None

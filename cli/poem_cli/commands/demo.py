@@ -26,10 +26,10 @@ def run(args: argparse.Namespace) -> int:
     import poem_models
     from poem_cli.main import main
     from poem_cli.samples import sample_clouds
-    from poem_compile.twin import time_float_twin
+    from poem_compile.verify.twin import time_float_twin
     from poem_models.evaluation import Runnable, evaluate
     from poem_runtime import load, report
-    from poem_runtime.bench import benchmark
+    from poem_runtime.devices.bench import benchmark
     from poem_runtime.files import write_atomically
 
     folder = args.out.absolute()

@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 
-from poem_runtime.description import UP_AXES
+from poem_runtime.format.description import UP_AXES
 
 SCORES = {
     "accuracy": "accuracy",

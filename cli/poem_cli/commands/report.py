@@ -60,14 +60,14 @@ def run(args: argparse.Namespace) -> None:
 
 def _time(artifact: Artifact, points: int, data: str | None) -> tuple[dict[str, Any], float | None]:
     from poem_cli.samples import sample_clouds
-    from poem_runtime.bench import benchmark
+    from poem_runtime.devices.bench import benchmark
 
     clouds = sample_clouds(artifact.manifest, data, 32, points)[0] if data else None
     bench = benchmark(artifact, points, clouds=clouds, profile=True)
     if bench["emulated"]:
         return bench, None
     try:
-        from poem_compile.twin import time_float_twin
+        from poem_compile.verify.twin import time_float_twin
     except ModuleNotFoundError:
         print("the float twin was not timed; it needs the verify extra", file=sys.stderr)
         return bench, None

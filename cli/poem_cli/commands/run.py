@@ -8,13 +8,13 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from poem_runtime.description import UP_AXES
 from poem_runtime.errors import PoemError
 from poem_runtime.files import replacing, write_atomically
+from poem_runtime.format.description import UP_AXES
 
 if TYPE_CHECKING:
     from poem_runtime.clouds import Cloud
-    from poem_runtime.predict import Prediction
+    from poem_runtime.execution.predict import Prediction
 
 FOR_ALL_CLOUDS = (".json", ".csv")
 FOR_ONE_CLOUD = (".ply", ".npy")

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import json
 
-    from poem_compile.targets import TARGETS, host
+    from poem_compile.cpu.targets import TARGETS, host
 
     here = host()
     named = {"host": here, **TARGETS} if here else TARGETS

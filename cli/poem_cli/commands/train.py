@@ -7,7 +7,7 @@ from typing import Any
 
 from poem_models.recipe import Recipe
 from poem_models.registry import NETWORKS
-from poem_runtime.description import CHANNEL_WIDTHS, NORMALISATIONS, TASKS, UP_AXES
+from poem_runtime.format.description import CHANNEL_WIDTHS, NORMALISATIONS, TASKS, UP_AXES
 
 _READING = ("channels", "normalisation", "up")
 

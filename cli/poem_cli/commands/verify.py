@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from poem_cli.samples import sample_clouds
     from poem_runtime.artifact import read
-    from poem_runtime.runner import load_anywhere
+    from poem_runtime.devices.runner import load_anywhere
 
     artifact = read(args.artifact)
     model = load_anywhere(artifact)

@@ -1,4 +1,4 @@
-"""The importer: an ONNX model in, the row graph of `poem_compile.rows` out.
+"""The importer: an ONNX model in, the row graph of `poem_compile.ir.graph` out.
 
 It walks the nodes once. One whose inputs are known is evaluated (`folding`). Any other goes to its handler, which
 describes the result as a row-graph value with a map of its axes (`tensors`), emitting nodes through the `builder`.
@@ -14,16 +14,16 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from poem_compile import rows
 from poem_compile.frontend import arithmetic, boundary, geometry, movement, products, reductions  # noqa: F401
 from poem_compile.frontend.builder import Builder
 from poem_compile.frontend.calls import HANDLERS, Call
 from poem_compile.frontend.folding import fold
 from poem_compile.frontend.reading import OLDEST_OPSET, layer_name, read_model
 from poem_compile.frontend.tensors import Operand, Tensor, Unsupported, lift
-from poem_runtime.description import Description
+from poem_compile.ir import graph as rows
 from poem_runtime.errors import PoemError
-from poem_runtime.layout import Layout
+from poem_runtime.format.description import Description
+from poem_runtime.format.layout import Layout
 
 __all__ = ["Imported", "import_onnx"]
 

@@ -8,7 +8,6 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from poem_compile import rows
 from poem_compile.frontend.builder import Builder
 from poem_compile.frontend.tensors import (
     BATCH_SIZE,
@@ -23,7 +22,8 @@ from poem_compile.frontend.tensors import (
     settled,
     unsqueezed,
 )
-from poem_runtime.layout import CHANNELS, POINTS, Layout
+from poem_compile.ir import graph as rows
+from poem_runtime.format.layout import CHANNELS, POINTS, Layout
 
 
 def fixed_sizes(value: ir.Value) -> list[int | None]:

@@ -9,7 +9,6 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from poem_compile import rows
 from poem_compile.frontend.signs import COMPARISONS, DEFINITIONS, Signs
 from poem_compile.frontend.tensors import (
     POINT_COUNT,
@@ -24,6 +23,7 @@ from poem_compile.frontend.tensors import (
     numbered,
     quotient,
 )
+from poem_compile.ir import graph as rows
 
 
 class Builder:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from poem_compile import rows
 from poem_compile.frontend.builder import Builder
 from poem_compile.frontend.calls import Call, handles
 from poem_compile.frontend.reductions import reduced
@@ -19,6 +18,7 @@ from poem_compile.frontend.tensors import (
     squeezed,
     unsqueezed,
 )
+from poem_compile.ir import graph as rows
 
 DOMAIN = "poem"
 

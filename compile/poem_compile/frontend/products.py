@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from poem_compile import rows
 from poem_compile.frontend.arithmetic import per_channel
 from poem_compile.frontend.builder import Builder
 from poem_compile.frontend.calls import Call, handles
@@ -23,6 +22,7 @@ from poem_compile.frontend.tensors import (
     transposed,
     unsqueezed,
 )
+from poem_compile.ir import graph as rows
 
 Labels = Sequence[str]
 MOST_PRODUCTS = 64  # for one node, such as a grouped convolution; past this it is multiplied out and summed

@@ -7,7 +7,6 @@ from functools import reduce
 
 import numpy as np
 
-from poem_compile import rows
 from poem_compile.frontend.arithmetic import negated, per_channel
 from poem_compile.frontend.builder import Builder
 from poem_compile.frontend.calls import Call, handles
@@ -21,6 +20,7 @@ from poem_compile.frontend.tensors import (
     size_of,
     squeezed,
 )
+from poem_compile.ir import graph as rows
 
 
 class PointCountImplied(Exception):

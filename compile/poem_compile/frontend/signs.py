@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from poem_compile import rows
-from poem_compile.elementwise import ELEMENTWISE, Reals
+from poem_compile.ir import graph as rows
+from poem_compile.ir.elementwise import ELEMENTWISE, Reals
 
 DEFINITIONS: dict[str, Callable[..., Reals]] = {**ELEMENTWISE, "Sign": np.sign}
 COMPARISONS = ("Greater", "GreaterOrEqual", "Equal")

@@ -14,7 +14,7 @@ import onnx_ir as ir
 import sympy
 from numpy.typing import NDArray
 
-from poem_compile import rows
+from poem_compile.ir import graph as rows
 
 Size = Any  # an int, or a SymPy expression in the two symbols below
 BATCH_SIZE = sympy.Symbol("batch", integer=True, positive=True)

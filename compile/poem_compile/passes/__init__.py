@@ -1,6 +1,6 @@
 """Rewrites of the row graph, in the order they run.
 
-Besides the importer's operators (see `poem_compile.rows`), the passes bring in these. Bits have type BOOL, and counts
+Besides the importer's operators (see `ir.graph`), the passes bring in these. Bits have type BOOL, and counts
 of mismatches UINT8 or UINT16.
 
     Bits(x; zero_is_positive)                        the sign of x, packed

@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from poem_compile.elementwise import ELEMENTWISE, Reals
-from poem_compile.passes.rewriting import Tape, inputs_of, made_by, used_once
-from poem_compile.rows import attribute, channels_of, constant_of, rows_of
+from poem_compile.ir.elementwise import ELEMENTWISE, Reals
+from poem_compile.ir.graph import attribute, channels_of, constant_of, rows_of
+from poem_compile.ir.rewriting import Tape, inputs_of, made_by, used_once
 
 
 def sole_variable(node: ir.Node) -> ir.Value | None:

@@ -11,10 +11,10 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from poem_compile.elementwise import Reals
+from poem_compile.ir.elementwise import Reals
+from poem_compile.ir.graph import attribute, channels_of
+from poem_compile.ir.rewriting import BITS, Tape, inputs_of, rewrite
 from poem_compile.passes.chains import Chain, directions
-from poem_compile.passes.rewriting import BITS, Tape, inputs_of, rewrite
-from poem_compile.rows import attribute, channels_of
 
 # Bisection stays where no step overflows; a bit keeps its value beyond.
 LARGEST = np.float32(2.0**80)

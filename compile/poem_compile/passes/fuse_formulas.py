@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from poem_compile.kernels.formulas import OPERATORS, Step
-from poem_compile.passes.rewriting import Tape, inputs_of, remove_if_unused
+from poem_compile.ir.rewriting import Tape, inputs_of, remove_if_unused
+from poem_kernels.formulas import OPERATORS, Step
 
 # Each step is unrolled over several vectors, so very long formulas would be slow to compile and spill.
 MOST_STEPS = 32

@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from poem_compile.kernels.least_mismatches import MOST_INPUTS
-from poem_compile.passes.rewriting import BITS, Tape, inputs_of, made_by, rewrite, used_once
-from poem_compile.rows import CLOUD, POINTS, SLICES, attribute, channels_of, rows_of
+from poem_compile.ir.graph import CLOUD, POINTS, SLICES, attribute, channels_of, rows_of
+from poem_compile.ir.rewriting import BITS, Tape, inputs_of, made_by, rewrite, used_once
+from poem_kernels.products.least_mismatches import MOST_INPUTS
 
 
 def fuse_pools(graph: ir.Graph) -> None:

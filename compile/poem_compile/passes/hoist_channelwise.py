@@ -8,9 +8,9 @@ whole cloud once for the cloud.
 import numpy as np
 import onnx_ir as ir
 
+from poem_compile.ir.graph import attribute, channels_of, constant, constant_of, rows_of
+from poem_compile.ir.rewriting import Tape, edge_group, inputs_of, made_by, rewrite
 from poem_compile.passes.chains import sole_variable
-from poem_compile.passes.rewriting import Tape, edge_group, inputs_of, made_by, rewrite
-from poem_compile.rows import attribute, channels_of, constant, constant_of, rows_of
 
 
 def hoist_channelwise(graph: ir.Graph) -> None:

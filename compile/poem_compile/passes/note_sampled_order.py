@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from poem_compile.passes.rewriting import inputs_of, made_by
-from poem_compile.rows import rows_of
+from poem_compile.ir.graph import rows_of
+from poem_compile.ir.rewriting import inputs_of, made_by
 
 
 def note_sampled_order(graph: ir.Graph) -> None:

@@ -7,9 +7,9 @@ into the other, exactly. Where h falls and then rises (a PReLU with a negative s
 import numpy as np
 import onnx_ir as ir
 
+from poem_compile.ir.graph import REAL, attribute
+from poem_compile.ir.rewriting import Tape, inputs_of, made_by, rewrite, used_once
 from poem_compile.passes.chains import Chain, directions
-from poem_compile.passes.rewriting import Tape, inputs_of, made_by, rewrite, used_once
-from poem_compile.rows import REAL, attribute
 
 
 def pool_early(graph: ir.Graph) -> None:

@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from poem_compile.passes.rewriting import Tape, edge_group, inputs_of, made_by, rewrite
-from poem_compile.rows import CLOUD, SEARCHES, SLICES, attribute, channels_of, rows_of
+from poem_compile.ir.graph import CLOUD, SEARCHES, SLICES, attribute, channels_of, rows_of
+from poem_compile.ir.rewriting import Tape, edge_group, inputs_of, made_by, rewrite
 
 
 def prepare_kernels(graph: ir.Graph) -> None:

@@ -10,11 +10,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from poem_compile.elementwise import Reals
-from poem_compile.kernels.tables import count_element
+from poem_compile.ir.elementwise import Reals
+from poem_compile.ir.graph import attribute, channels_of, constant_of, rows_of
+from poem_compile.ir.rewriting import BITS, COUNTS, Tape, inputs_of, made_by, rewrite
 from poem_compile.passes.chains import Chain, sole_variable
-from poem_compile.passes.rewriting import BITS, COUNTS, Tape, inputs_of, made_by, rewrite
-from poem_compile.rows import attribute, channels_of, constant_of, rows_of
+from poem_kernels.layouts import count_element
 
 MOST_INPUTS = 65_534
 # Weights that were folded with a scale differ from +-scale by a rounding or two.

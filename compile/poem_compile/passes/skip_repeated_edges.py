@@ -6,9 +6,9 @@ hardly ever do, and are left alone.
 
 import onnx_ir as ir
 
-from poem_compile.kernels.repeats import KEPT_RESULTS
-from poem_compile.passes.rewriting import BITS, Tape, inputs_of, made_by, rewrite, used_once
-from poem_compile.rows import attribute, channels_of, rows_of
+from poem_compile.ir.graph import attribute, channels_of, rows_of
+from poem_compile.ir.rewriting import BITS, Tape, inputs_of, made_by, rewrite, used_once
+from poem_kernels.products.repeats import KEPT_RESULTS
 
 MOST_INPUTS = 64
 # Looking an edge up costs about as much as 2,500 1-bit multiply-adds on AVX2.

@@ -9,9 +9,9 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
+from poem_compile.ir.graph import CLOUD, Rows, attribute, channels_of, rows_of
+from poem_compile.ir.rewriting import Tape, edge_group, inputs_of, made_by, rewrite, used_once
 from poem_compile.passes.pool_early import is_real_max_pool
-from poem_compile.passes.rewriting import Tape, edge_group, inputs_of, made_by, rewrite, used_once
-from poem_compile.rows import CLOUD, Rows, attribute, channels_of, rows_of
 
 
 def split_products(graph: ir.Graph) -> None:

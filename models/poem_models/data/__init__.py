@@ -11,8 +11,8 @@ from poem_models.data import folders, hdf5, npz, shapenet, sydney
 from poem_models.data.shapes import SHAPES
 from poem_models.data.source import Source
 from poem_models.data.split import Split, held_out
-from poem_runtime.description import TASKS, Preprocessing, require_choice
 from poem_runtime.errors import PoemError
+from poem_runtime.format.description import TASKS, Preprocessing, require_choice
 
 __all__ = ["Split", "load"]
 

@@ -12,11 +12,11 @@ import numpy as np
 from poem_models.data.source import Source, assemble, check_size
 from poem_models.data.split import Split
 from poem_runtime.clouds import Cloud, read_cloud
-from poem_runtime.description import Description, Preprocessing
 from poem_runtime.errors import PoemError
 from poem_runtime.files import cache_folder, replacing
-from poem_runtime.preprocess import prepare
-from poem_runtime.sampling import draw, features, real_returns
+from poem_runtime.format.description import Description, Preprocessing
+from poem_runtime.preparation.preprocess import prepare
+from poem_runtime.preparation.sampling import draw, features, real_returns
 
 CACHE_VERSION = 1  # raise this when the readers or the preprocessing give other numbers
 

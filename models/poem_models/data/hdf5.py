@@ -9,8 +9,8 @@ import numpy as np
 from poem_models.data import shapenet
 from poem_models.data.source import SPLIT_WORDS, Source, check_size, describe, numbered, pick_channels, uniform
 from poem_models.data.split import Split
-from poem_runtime.description import Preprocessing
 from poem_runtime.errors import PoemError
+from poem_runtime.format.description import Preprocessing
 
 SUFFIXES = (".h5", ".hdf5")
 # "ply_data_train0" and "training_objectdataset_augmentedrot_scale75": a split, perhaps a shard, and the variant.

@@ -9,8 +9,8 @@ import numpy as np
 
 from poem_models.data.source import SPLIT_WORDS, Source, check_size, describe, numbered, pick_channels, uniform
 from poem_models.data.split import Split
-from poem_runtime.description import CHANNEL_WIDTHS, Description, Preprocessing, require_choice
 from poem_runtime.errors import PoemError
+from poem_runtime.format.description import CHANNEL_WIDTHS, Description, Preprocessing, require_choice
 
 NAME = re.compile(rf"(.*?)_?({'|'.join(SPLIT_WORDS)})\.npz", re.IGNORECASE)
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from poem_models.data.source import Source, describe, uniform
 from poem_models.data.split import Split
-from poem_runtime.description import Preprocessing
 from poem_runtime.errors import PoemError
-from poem_runtime.rotations import random_rotations
+from poem_runtime.format.description import Preprocessing
+from poem_runtime.preparation.rotations import random_rotations
 
 CLOUDS_PER_CLASS = {"train": 96, "val": 16, "test": 32}
 

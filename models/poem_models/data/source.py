@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from poem_models.data.split import Split
-from poem_runtime.description import CHANNEL_WIDTHS, Description, Preprocessing
 from poem_runtime.errors import PoemError
-from poem_runtime.preprocess import normalise, resample_indices
+from poem_runtime.format.description import CHANNEL_WIDTHS, Description, Preprocessing
+from poem_runtime.preparation.preprocess import normalise, resample_indices
 
 CLOUDS_AT_ONCE = 256
 MAX_SPLIT_POINTS = 1_000_000_000

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from poem_runtime.description import Description
+from poem_runtime.format.description import Description
 
 VALIDATION_SHARE = 0.1
 

@@ -11,11 +11,11 @@ import torch
 from numpy.typing import NDArray
 from tvm import tirx
 
-from poem_compile import targets
-from poem_compile.kernels.builder import BYTE_POINTER, CACHE_LINE, Builder, Library, Pointer
-from poem_compile.kernels.mismatches import lookup_tables
-from poem_compile.kernels.vectors import Expr, cast, round_up
-from poem_compile.schedules import SCHEDULES
+from poem_compile.cpu import targets
+from poem_kernels.builder import BYTE_POINTER, CACHE_LINE, Builder, Library, Pointer
+from poem_kernels.products.mismatches import lookup_tables
+from poem_kernels.schedules import SCHEDULES
+from poem_kernels.vectors import Expr, cast, round_up
 
 # Runs a function on each thread of PyTorch's OpenMP team. A build without it gets one thread.
 _PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)

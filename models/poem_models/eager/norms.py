@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from tvm import tirx
 
-from poem_compile.kernels.vectors import Expr, dtype_of, intrinsic, like
+from poem_kernels.vectors import Expr, dtype_of, intrinsic, like
 from poem_models.eager.products import Bits
 from poem_models.eager.sweeps import Formula, sweep
 

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 from tvm import tirx
 
-from poem_compile.kernels.bit_product import bit_product
-from poem_compile.kernels.builder import CACHE_LINE, Builder
-from poem_compile.kernels.real_product import real_product
-from poem_compile.kernels.tables import (
+from poem_kernels.builder import CACHE_LINE, Builder
+from poem_kernels.layouts import (
     BITS,
     ELEMENT_BYTES,
     ROW_GRANULE,
@@ -20,7 +18,9 @@ from poem_compile.kernels.tables import (
     into_panels,
     row_bytes,
 )
-from poem_compile.kernels.vectors import Expr, cast, ceil_div, filled, like, round_up, smaller, splat, vector
+from poem_kernels.products.bit_product import bit_product
+from poem_kernels.products.real_product import real_product
+from poem_kernels.vectors import Expr, cast, ceil_div, filled, like, round_up, smaller, splat, vector
 from poem_models.eager.calling import pointer, spread
 from poem_models.eager.sweeps import sweep
 from poem_runtime.errors import PoemError

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from tvm import tirx
 
-from poem_compile.kernels.builder import Builder, Pointer
-from poem_compile.kernels.vectors import (
+from poem_kernels.builder import Builder, Pointer
+from poem_kernels.vectors import (
     Expr,
     cast,
     ceil_div,

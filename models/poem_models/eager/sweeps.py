@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from poem_compile.kernels.builder import Builder
-from poem_compile.kernels.vectors import Expr, ceil_div, dtype_of, floor_div, reinterpret, smaller, vector
+from poem_kernels.builder import Builder
+from poem_kernels.vectors import Expr, ceil_div, dtype_of, floor_div, reinterpret, smaller, vector
 from poem_models.eager.calling import pointer, spread
 
 Formula = Callable[..., tuple[Expr | None, Sequence[Expr]]]

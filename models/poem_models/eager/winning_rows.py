@@ -6,8 +6,8 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from poem_compile.kernels.builder import Builder, Pointer
-from poem_compile.kernels.vectors import Expr, cast, filled, multiply_add, smaller, splat
+from poem_kernels.builder import Builder, Pointer
+from poem_kernels.vectors import Expr, cast, filled, multiply_add, smaller, splat
 from poem_models.eager.calling import pointer, spread
 from poem_models.eager.products import Bits
 

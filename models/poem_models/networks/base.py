@@ -10,7 +10,7 @@ from poem_models.layers import Linear, Units
 from poem_runtime.errors import PoemError
 
 if TYPE_CHECKING:
-    from poem_runtime.description import Description
+    from poem_runtime.format.description import Description
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from torch import Tensor
 from poem_models.data import Split
 from poem_models.networks.base import Network
 from poem_models.recipe import Recipe
-from poem_runtime.preprocess import to_frame
-from poem_runtime.rotations import rotate
+from poem_runtime.preparation.preprocess import to_frame
+from poem_runtime.preparation.rotations import rotate
 
 _PREPARED_AT_ONCE = 32
 

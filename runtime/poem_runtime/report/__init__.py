@@ -7,7 +7,7 @@ from typing import Any
 
 from poem_runtime.errors import PoemError
 from poem_runtime.files import write_atomically
-from poem_runtime.manifest import Manifest
+from poem_runtime.format.manifest import Manifest
 from poem_runtime.report import tables, text
 from poem_runtime.report.benches import read_bench
 from poem_runtime.report.counts import build, count

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from poem_runtime.errors import PoemError
-from poem_runtime.manifest import Manifest
+from poem_runtime.format.manifest import Manifest
 
 MAX_BENCH_BYTES = 4 << 20
 NUMBER = (int, float)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from poem_runtime.preparation.rotations import upright
 from poem_runtime.report import tables
 from poem_runtime.results import label_colors
-from poem_runtime.rotations import upright
 
 MOST_DOTS = 2048
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from poem_runtime.artifact import Artifact
 from poem_runtime.errors import PoemError
-from poem_runtime.manifest import Manifest
-from poem_runtime.records import Kernel, Layer
+from poem_runtime.format.manifest import Manifest
+from poem_runtime.format.records import Kernel, Layer
 from poem_runtime.report.benches import check_bench
 
 BOPS_PER_FLOP = 64

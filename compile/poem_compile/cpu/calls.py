@@ -1,0 +1,211 @@
+"""For each operator, how its constants are packed and which kernel is called."""
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from poem_compile.cpu.memory import ELEMENTS
+from poem_compile.cpu.site import Site
+from poem_compile.cpu.stages import is_edges
+from poem_compile.ir.graph import CLOUD, attribute, channels_of, rows_of
+from poem_compile.ir.rewriting import inputs_of, made_by
+from poem_kernels import movement, pooling
+from poem_kernels.builder import CACHE_LINE
+from poem_kernels.formulas import Cuts, formula, threshold_around_centres
+from poem_kernels.geometry import sampling
+from poem_kernels.geometry.columns import write_columns
+from poem_kernels.geometry.nearest import nearest
+from poem_kernels.layouts import BITS, Panels, Table, into_panels, pack_rows, packed_bytes
+from poem_kernels.products.bit_product import Window, bit_product, count_threshold
+from poem_kernels.products.least_mismatches import State, least_mismatches
+from poem_kernels.products.real_product import real_product
+from poem_kernels.products.repeats import Cache, distinct_rows
+from poem_kernels.vectors import cast, splat
+
+
+def _load(site: Site, node: ir.Node, output: Table) -> None:
+    source = Table(site.call.points, 4 * output.channels, "float32", output.channels).from_row(site.first)
+    site.code.call(movement.concatenate, (source,), output, site.rows, True)
+
+
+def _load_category(site: Site, node: ir.Node, output: Table) -> None:
+    site.code.store(output.start, splat(cast("float32", site.call.category), site.code.schedule.real_lanes))
+
+
+def _copy(site: Site, node: ir.Node, output: Table) -> None:
+    site.code.call(movement.concatenate, site.operands(node), output, site.rows, node.op_type != "Store")
+
+
+def _take(site: Site, node: ir.Node, output: Table) -> None:
+    (source,), channels = site.operands(node), np.asarray(attribute(node, "channels"), np.int32)
+    if (np.diff(channels) == 1).all():
+        run = source._replace(start=source.start + 4 * int(channels[0]), channels=len(channels))
+        site.code.call(movement.concatenate, (run,), output, site.rows, True)
+    else:
+        site.code.call(
+            movement.take_channels, source, site.constant(node, "channels", lambda: channels), output, site.rows
+        )
+
+
+def _formula(site: Site, node: ir.Node, output: Table) -> None:
+    cuts = None
+    if output.element == BITS:
+        low, high, flips = (attribute(node, name) for name in ("low", "high", "flips"))
+
+        def bound(name: str, row: np.ndarray) -> Table:
+            # Read as a whole vector even if there is one channel, so that the spare bits come out 0.
+            return site.constant_row(node, name, row, np.inf)._replace(channels=max(len(row), 2))
+
+        cuts = Cuts(
+            bound("low", low),
+            bound("high", high) if np.isfinite(high).any() else None,
+            site.constant(node, "flips", lambda: np.packbits(flips, bitorder="little")) if flips.any() else None,
+            tuple(np.flatnonzero(np.isfinite(high)).tolist()),
+        )
+    operands, steps = site.operands(node), node.outputs[0].meta["steps"]
+    if cuts and _offsets_edges_by_centres(node):
+        edges, centres = operands[0], site.tile(inputs_of(node)[1]).from_row(site.first_centre)
+        arguments = edges, steps[0][0], centres, cuts, site.edges.starts, output, site.centres
+        site.code.call(threshold_around_centres, *arguments)
+    else:
+        site.code.call(formula, operands, steps, cuts, output, site.rows)
+
+
+def _offsets_edges_by_centres(node: ir.Node) -> bool:
+    value = node.outputs[0]
+    if value.meta["steps"] not in ((("Add", (0, 1)),), (("Sub", (0, 1)),)) or not is_edges(value):
+        return False
+    edges, centres = inputs_of(node)
+    return is_edges(edges) and rows_of(centres) == rows_of(value)[:1] != CLOUD and not made_by(centres, "Group")
+
+
+def _dense(site: Site, node: ir.Node, output: Table) -> None:
+    (source,) = site.operands(node)
+    weights = site.constant(node, "weights", lambda: into_panels(attribute(node, "weights").astype(np.float32).T))
+    site.code.call(real_product, source, Panels.of(weights, source.channels), output, site.rows)
+
+
+def _transform(site: Site, node: ir.Node, output: Table) -> None:
+    source, matrix = site.operands(node)
+    site.code.call(real_product, source, Panels(matrix.start, 4 * output.channels, CACHE_LINE), output, site.rows)
+
+
+def _window(site: Site, node: ir.Node, element: str) -> Window:
+    signed = element.removeprefix("u")
+
+    def row(name: str, dtype: str, spare: int) -> Callable[[], np.ndarray]:
+        return lambda: np.pad(
+            attribute(node, name), (0, -channels_of(node.outputs[0]) % 64), constant_values=spare
+        ).astype(dtype)
+
+    # Nothing exceeds the spare channels' limit, so their bits are 0.
+    offsets, limits = row("offsets", element, 0), row("limits", signed, np.iinfo(signed).max)
+    return Window(site.constant(node, "offsets", offsets), site.constant(node, "limits", limits), element)
+
+
+def _packed_weights(node: ir.Node, parts: tuple[Table, ...]) -> np.ndarray:
+    return pack_rows(attribute(node, "positive"), [part.channels for part in parts])
+
+
+def _bit_product(site: Site, node: ir.Node, output: Table) -> None:
+    operands = site.operands(node)
+    parts, addends = operands[: attribute(node, "parts")], operands[attribute(node, "parts") :]
+    weights = Panels.of(
+        site.constant(node, "weights", lambda: into_panels(_packed_weights(node, parts))), packed_bytes(parts)
+    )
+    window = (
+        _window(site, node, ELEMENTS[ir.DataType(attribute(node, "counted_as"))]) if output.element == BITS else None
+    )
+    site.code.call(bit_product, parts, addends, weights, window, output, site.rows, site.most_rows)
+
+
+def _count_threshold(site: Site, node: ir.Node, output: Table) -> None:
+    (counts,) = site.operands(node)
+    site.code.call(count_threshold, counts, _window(site, node, counts.element), output, site.rows)
+
+
+def _least_mismatches(site: Site, node: ir.Node, output: Table) -> None:
+    parts = site.operands(node)
+    inputs = packed_bytes(parts)
+    weights = Table(site.constant(node, "weights", lambda: _packed_weights(node, parts)), inputs, BITS, 8 * inputs)
+    floors = site.constant(node, "floors", lambda: attribute(node, "floors").astype(output.element))
+    counts, unfinished, waiting, *cache = (site.call.private[node, number] for number in range(5))
+    state = State(counts, unfinished, waiting, Cache(*cache))
+    site.code.call(least_mismatches, parts, weights, floors, state, output, site.rows, site.earlier, site.later)
+
+
+def _distinct(site: Site, node: ir.Node, output: Table) -> None:
+    (bits,), earlier = site.operands(node), site.code.expression(site.earlier + site.first_centre)
+    site.code.call(distinct_rows, bits, site.edges.slots, site.memo(node), output, site.rows, earlier)
+
+
+def _pool(site: Site, node: ir.Node, output: Table) -> None:
+    (source,), target = site.operands(node), output.from_row(site.first_centre)
+    site.code.call(pooling.pool_neighbours, source, attribute(node, "how"), site.edges.starts, target, site.centres)
+
+
+def _partial(site: Site, node: ir.Node, output: Table) -> None:
+    (source,) = site.operands(node)
+    site.code.call(pooling.pool_rows, source, attribute(node, "how"), output.start, site.rows, site.earlier)
+
+
+def _merge(site: Site, node: ir.Node, output: Table) -> None:
+    (partial,) = inputs_of(node)
+    slices, total = site.call.slices_of(partial)
+    site.code.call(pooling.merge_rows, site.whole(partial), attribute(node, "how"), output.start, slices, total)
+
+
+def _across(site: Site, node: ir.Node, output: Table) -> None:
+    site.code.call(pooling.across_channels, *site.operands(node), attribute(node, "how"), output, site.rows)
+
+
+def _columns(site: Site, node: ir.Node, output: Table) -> None:
+    site.code.call(write_columns, *site.operands(node), site.columns(node.outputs[0]), site.first, site.rows)
+
+
+def _farthest_points(site: Site, node: ir.Node, output: Table) -> None:
+    kernel = sampling.leading_points if node.meta.get("in_order") else sampling.farthest_points
+    site.code.call(kernel, site.columns(inputs_of(node)[0]), output.start, rows_of(node.outputs[0])[0])
+
+
+def _ball_query(site: Site, node: ir.Node, output: Table) -> None:
+    cloud, limit = site.columns(inputs_of(node)[0]), sampling.squared_radius(attribute(node, "radius"))
+    site.code.call(sampling.ball_query, cloud, site.operands(node)[1], limit, output, site.rows)
+
+
+def _nearest(site: Site, node: ir.Node, output: Table) -> None:
+    site.code.call(nearest, site.columns(inputs_of(node)[0]), site.operands(node)[1], output, site.rows)
+
+
+def _distance_field(site: Site, node: ir.Node, output: Table) -> None:
+    cloud, offsets = site.columns(inputs_of(node)[0]), attribute(node, "offsets").astype(np.float32)
+    panels = Panels.of(site.constant(node, "offsets", lambda: into_panels(offsets)), cloud.channels)
+    reach = sampling.squared_reach(offsets)
+    site.code.call(sampling.distance_field, cloud, site.operands(node)[1], panels, reach, output, site.rows)
+
+
+# An operator's name in reports, and the function that calls its kernel.
+OPERATORS: dict[str, tuple[str, Callable[[Site, ir.Node, Table], None]]] = {
+    "Load": ("load", _load),
+    "LoadCategory": ("load", _load_category),
+    "Store": ("store", _copy),
+    "Concat": ("concatenate", _copy),
+    "Take": ("take_channels", _take),
+    "Formula": ("formula", _formula),
+    "Dense": ("real_product", _dense),
+    "Transform": ("real_product", _transform),
+    "BitProduct": ("bit_product", _bit_product),
+    "CountThreshold": ("count", _count_threshold),
+    "LeastMismatches": ("bit_product_pool", _least_mismatches),
+    "Distinct": ("distinct_rows", _distinct),
+    "Pool": ("pool_neighbours", _pool),
+    "Partial": ("pool_rows", _partial),
+    "Merge": ("merge_slices", _merge),
+    "Across": ("across_channels", _across),
+    "Columns": ("columns", _columns),
+    "FarthestPoints": ("farthest_points", _farthest_points),
+    "BallQuery": ("ball_query", _ball_query),
+    "Nearest": ("nearest", _nearest),
+    "DistanceField": ("distance_field", _distance_field),
+}

@@ -1,0 +1,158 @@
+"""Placing every buffer in the arena ahead of time. Buffers that are never alive together share memory."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from poem_compile.cpu.stages import EdgeLoop, Stage, is_edges, reads
+from poem_compile.ir.graph import CLOUD, INDEX, POINTS, SLICES, channels_of, rows_of
+from poem_compile.ir.rewriting import inputs_of, made_by
+from poem_kernels.builder import CACHE_LINE, Size
+from poem_kernels.geometry.columns import column_bytes_per_point
+from poem_kernels.layouts import BITS, LANE_GRANULE, ROW_GRANULE, TILE_ROWS, row_bytes
+from poem_kernels.products.least_mismatches import state_sizes
+from poem_kernels.products.repeats import KEPT_RESULTS, Cache
+from poem_kernels.vectors import round_up
+
+# Rows are cut into at most this many slices, which is also the most threads that one cloud can use.
+MOST_SLICES = 16
+# Edges for each trip of an edge loop: enough to repay a product's tables, while their counts stay in L2.
+TILE_EDGES = 1024
+
+ELEMENTS = {
+    ir.DataType.FLOAT: "float32",
+    ir.DataType.INT32: "int32",
+    ir.DataType.UINT8: "uint8",
+    ir.DataType.UINT16: "uint16",
+    ir.DataType.BOOL: BITS,
+}
+
+
+@dataclass(frozen=True)
+class Buffer:
+    size: Size
+    first: int  # the first and last step, or stage, during which it is alive
+    last: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    offsets: dict[Hashable, Size]
+    total: Size
+
+
+def element_of(value: ir.Value) -> str:
+    assert value.dtype is not None
+    return ELEMENTS[value.dtype]
+
+
+def width_of(value: ir.Value) -> int:
+    """Entries in a row of memory. An index holds all of a centre's neighbours in one."""
+    return int(rows_of(value)[1]) if value.dtype == INDEX and len(rows_of(value)) == 2 else channels_of(value)
+
+
+def stride_of(value: ir.Value) -> int:
+    return 4 * width_of(value) if value.dtype == INDEX else row_bytes(element_of(value), channels_of(value))
+
+
+def centres_per_trip(neighbours: int) -> int:
+    return min(max(TILE_EDGES // neighbours, 1), TILE_ROWS)
+
+
+def edges_per_trip(neighbours: int) -> int:
+    return round_up(centres_per_trip(neighbours) * neighbours, ROW_GRANULE)
+
+
+def edge_list_bytes(loop: EdgeLoop) -> int:
+    return round_up(4 * edges_per_trip(loop.neighbours), CACHE_LINE) + CACHE_LINE
+
+
+def place_shared(stages: list[Stage], stored: set[ir.Value]) -> Placement:
+    """The values that pass from stage to stage."""
+    uses: dict[ir.Value, list[int]] = {}
+    for number, stage in enumerate(stages):
+        for value in (value for node in stage.nodes for value in _touched(node) if value in stored):
+            uses.setdefault(value, []).append(number)
+    return place({value: Buffer(_whole_size(value), min(at), max(at)) for value, at in uses.items()})
+
+
+def place_private(stage: Stage, stored: set[ir.Value]) -> Placement:
+    """One thread's tiles in a stage. Keys are values, (loop, value) for edges, and (loop or node, number) for lists."""
+    buffers: dict[Hashable, Buffer] = {}
+
+    def use(key: Hashable, size: int, first: int, last: int) -> None:
+        buffers[key] = Buffer(Size(size), buffers[key].first if key in buffers else first, last)
+
+    tile = 1 if stage.rows == CLOUD else TILE_ROWS
+    time = 0
+    for step in stage.steps:
+        nodes = step.nodes if isinstance(step, EdgeLoop) else [step]
+        # An edge loop runs many times for a tile, so what it shares with the tile lives as long as it does.
+        span = time, time + len(nodes) - 1
+        if isinstance(step, EdgeLoop):
+            for number in range(len(step.indices)):
+                use((step, number), 4 * edge_list_bytes(step), *span)
+        for node in nodes:
+            for value in _touched(node):
+                if made_by(value, "Store") or "kept_by" in value.meta:
+                    continue
+                if isinstance(step, EdgeLoop) and is_edges(value):
+                    use((step, value), stride_of(value) * edges_per_trip(step.neighbours), time, time)
+                elif value not in stored:
+                    use(value, stride_of(value) * tile, *span)
+            for number, size in enumerate(_state_sizes(node, step)):
+                use((node, number), size, 0, len(stage.nodes))
+            time += 1
+    return place(buffers)
+
+
+def _state_sizes(node: ir.Node, step: ir.Node | EdgeLoop) -> list[int]:
+    """The arrays that a kernel carries from tile to tile."""
+    output = node.outputs[0]
+    if node.op_type == "LeastMismatches":
+        return state_sizes([channels_of(part) for part in inputs_of(node)], channels_of(output))
+    if node.op_type == "Distinct" and isinstance(step, EdgeLoop):
+        return [8, edge_list_bytes(step), edge_list_bytes(step), *Cache.sizes(stride_of(output))]
+    return [(KEPT_RESULTS + ROW_GRANULE) * stride_of(output)] if "kept_by" in output.meta else []
+
+
+def place(buffers: dict[Hashable, Buffer]) -> Placement:
+    """Largest first, each at the lowest offset that is free for its lifetime at every point count."""
+    spans: dict[Hashable, tuple[Size, Size]] = {}
+    total = Size()
+    for key, buffer in sorted(buffers.items(), key=lambda item: (-item[1].size.per_point, -item[1].size.fixed)):
+        # An even number of bytes for each point makes whole cache lines for each tile.
+        size = Size(round_up(buffer.size.fixed, CACHE_LINE), round_up(buffer.size.per_point, 2))
+        alive = [
+            at
+            for other, at in spans.items()
+            if buffers[other].first <= buffer.last and buffer.first <= buffers[other].last
+        ]
+        above_all = Size()
+        for _, end in alive:
+            above_all |= end
+        choices = sorted({Size(), above_all, *(end for _, end in alive)}, key=lambda at: (at.per_point, at.fixed))
+        start = next(at for at in choices if all(_below(at + size, low) or _below(high, at) for low, high in alive))
+        spans[key] = start, start + size
+        total |= start + size
+    return Placement({key: start for key, (start, _) in spans.items()}, total)
+
+
+def _below(a: Size, b: Size) -> bool:
+    """Whether a <= b for one tile of points and for every larger cloud."""
+    return a.per_point <= b.per_point and a.fixed + a.per_point * TILE_ROWS <= b.fixed + b.per_point * TILE_ROWS
+
+
+def _touched(node: ir.Node) -> list[ir.Value]:
+    return [*(value for value, _ in reads(node)), node.outputs[0]]
+
+
+def _whole_size(value: ir.Value) -> Size:
+    rows, spare, stride = rows_of(value)[0], 0, stride_of(value)
+    if made_by(value, "Columns"):
+        spare, stride = LANE_GRANULE, column_bytes_per_point(element_of(value), channels_of(value))
+    if rows == POINTS:
+        return Size(spare * stride, stride)
+    count = MOST_SLICES if (rows,) == SLICES else 1 if (rows,) == CLOUD else round_up(int(rows), ROW_GRANULE)
+    return Size((count + spare) * stride)

@@ -1,0 +1,152 @@
+"""Cutting the graph into stages.
+
+A stage streams tiles of one kind of row (the points, a set of centres, or the cloud's single row) through its kernels.
+It ends where a kernel needs every row of something: a pool over the rows, a search, or a grouping. Edges never outlive
+their tile: each loop over them recomputes what its pools need.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from poem_compile.ir.graph import CLOUD, INDEX, POINTS, Rows, attribute, channels_of, rows_of
+from poem_compile.ir.rewriting import inputs_of, made_by
+from poem_kernels.layouts import ROW_GRANULE, TILE_ROWS
+from poem_kernels.vectors import round_up
+
+# These fill their output as the tiles pass, so only a later stage can read it.
+ACCUMULATING = ("Columns", "Partial", "LeastMismatches")
+# Repeating a product this narrow costs less than storing its result, and keeps memory independent of the cloud's size.
+CHEAP_INPUTS = 16
+
+
+@dataclass(eq=False)
+class EdgeLoop:
+    """Pools over one set of edges, after the nodes that they need."""
+
+    nodes: list[ir.Node]
+    indices: list[ir.Value]
+
+    @property
+    def neighbours(self) -> int:
+        return int(rows_of(self.indices[0])[1])
+
+    @property
+    def skips_padding(self) -> bool:
+        """A ball's padding repeats an edge, which changes neither a maximum nor a minimum."""
+        extremes = all(attribute(node, "how") in ("max", "min") for node in self.nodes if node.op_type == "Pool")
+        return extremes and len(self.indices) == 1 and made_by(self.indices[0], "BallQuery") is not None
+
+
+@dataclass(eq=False)
+class Stage:
+    rows: Rows
+    steps: list[ir.Node | EdgeLoop] = field(default_factory=list)
+
+    @property
+    def nodes(self) -> list[ir.Node]:
+        return [node for step in self.steps for node in (step.nodes if isinstance(step, EdgeLoop) else [step])]
+
+    @property
+    def sums(self) -> bool:
+        return any(node.op_type == "Partial" and attribute(node, "how") in ("sum", "mean") for node in self.nodes)
+
+    @property
+    def tile_rows(self) -> int:
+        """A stage that sums is sliced in whole tiles, so smaller ones share out better among threads."""
+        most = TILE_ROWS // 2 if self.sums else TILE_ROWS
+        return min(most, round_up(self.rows[0], ROW_GRANULE)) if isinstance(self.rows[0], int) else most
+
+
+def is_edges(value: ir.Value) -> bool:
+    return len(rows_of(value)) == 2 and value.dtype != INDEX
+
+
+def reads(node: ir.Node) -> Iterator[tuple[ir.Value, bool]]:
+    """The computed values that a kernel reads, and whether it needs all the rows of each."""
+    for value in inputs_of(node):
+        if group := made_by(value, "Group"):
+            source, index = inputs_of(group)
+            if source.producer():
+                yield source, True
+            yield index, False
+        elif producer := value.producer():
+            yield value, producer.op_type in ACCUMULATING
+
+
+def cut_into_stages(graph: ir.Graph) -> tuple[list[Stage], set[ir.Value]]:
+    """The stages in order, and the values that are stored between them."""
+    position = {node: number for number, node in enumerate(graph)}
+    nodes = [node for node in graph if node.op_type != "Group" and not is_edges(node.outputs[0])]
+    edge_nodes = {node: _edge_ancestors(node) for node in nodes}
+    needs: dict[ir.Node, list[tuple[ir.Node, bool]]] = {}
+    level: dict[ir.Node, int] = {}
+    depth: dict[ir.Node, int] = {}  # how many edge loops of its stage must come before a node is known
+    cheap: set[ir.Node] = set()
+    for node in nodes:
+        read = [(value.producer(), whole) for member in (*edge_nodes[node], node) for value, whole in reads(member)]
+        needs[node] = [(n, whole or _domain(n) != _domain(node)) for n, whole in read if n is not None and n in level]
+        level[node] = max((level[need] + barrier for need, barrier in needs[node]), default=0)
+        same_stage = [depth[need] for need, _ in needs[node] if level[need] == level[node]]
+        depth[node] = max(same_stage, default=0) + (node.op_type == "Pool")
+        if _is_cheap(node) and all(need in cheap or _domain(need) == CLOUD for need, _ in needs[node]):
+            cheap.add(node)
+
+    # A node runs as early as it can, unless it is cheap enough to run in each stage that wants it.
+    wanted: dict[ir.Node, set[int]] = {node: set() for node in nodes}
+    runs_at: dict[ir.Node, set[int]] = {}
+    stored: set[ir.Node] = set()
+    for node in reversed(nodes):
+        runs_at[node] = wanted[node] if node in cheap and node not in stored else {level[node]}
+        if wanted[node] - runs_at[node]:
+            stored.add(node)
+        for need, barrier in needs[node]:
+            if barrier:
+                stored.add(need)
+            else:
+                wanted[need] |= runs_at[node]
+
+    stages: dict[tuple[int, Rows], Stage] = {}
+    loops: dict[tuple, EdgeLoop] = {}
+    for node in sorted(nodes, key=lambda node: (depth[node], node.op_type != "Pool", position[node])):
+        for at in runs_at[node]:
+            stage = stages.setdefault((at, _domain(node)), Stage(_domain(node)))
+            if node.op_type != "Pool":
+                stage.steps.append(node)
+                continue
+            members = {*edge_nodes[node], node}
+            indices = {value for member in members for value, _ in reads(member) if len(rows_of(value)) == 2}
+            indices = {value for value in indices if not is_edges(value)}
+            key = (stage, depth[node], frozenset(indices))
+            if key not in loops:
+                loops[key] = EdgeLoop([], sorted(indices, key=lambda index: position[index.producer() or node]))
+                stage.steps.append(loops[key])
+            loops[key].nodes = sorted(members.union(loops[key].nodes), key=position.__getitem__)
+    return [stages[key] for key in sorted(stages, key=lambda key: key[0])], {node.outputs[0] for node in stored}
+
+
+def _domain(node: ir.Node) -> Rows:
+    """The rows that a node's kernel goes through."""
+    if node.op_type == "FarthestPoints":
+        return CLOUD
+    return rows_of(inputs_of(node)[0] if node.op_type in ("Partial", "LeastMismatches") else node.outputs[0])[:1]
+
+
+def _is_cheap(node: ir.Node) -> bool:
+    if _domain(node) != (POINTS,):
+        return False
+    if node.op_type in ("Dense", "Transform"):
+        return channels_of(inputs_of(node)[0]) <= CHEAP_INPUTS
+    return node.op_type in ("Load", "Formula", "Concat", "Take")
+
+
+def _edge_ancestors(node: ir.Node) -> set[ir.Node]:
+    found: set[ir.Node] = set()
+    pending = [node]
+    while pending:
+        producers = {value.producer() for value, _ in reads(pending.pop()) if is_edges(value)}
+        fresh = {producer for producer in producers if producer is not None} - found
+        found |= fresh
+        pending += fresh
+    return found

@@ -1,0 +1,1 @@
+"""The row graph: its operators, its NumPy meaning, and the means to rewrite it."""

@@ -1,0 +1,1 @@
+"""From object files and the C shim to an artifact, or to the files of `--standalone`."""

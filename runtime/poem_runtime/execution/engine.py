@@ -1,0 +1,163 @@
+"""An artifact's code, loaded into this process and called through its C API."""
+
+import ctypes
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import POINTER, c_char_p, c_float, c_int32, c_size_t, c_void_p
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from poem_runtime.artifact import Artifact
+from poem_runtime.errors import PoemError
+from poem_runtime.execution import cpu
+from poem_runtime.execution.library import close_library, open_library
+
+Reals = NDArray[np.float32]
+FLOAT32 = np.dtype(np.float32)
+Observer = ctypes.CFUNCTYPE(None, c_void_p, c_int32, c_void_p, c_int32, c_int32, POINTER(c_int32))
+
+
+class Observation(NamedTuple):
+    """Some rows of one kernel's packed signs."""
+
+    kernel: int
+    rows: NDArray[np.int32]
+    bits: bytes
+
+
+class SelfTestResult(NamedTuple):
+    passed: bool
+    difference: float
+    schedule: str
+
+
+class Engine(Protocol):
+    """Where a `Model`'s kernels run. Shapes and categories are already checked."""
+
+    threads: int
+    emulated: bool
+
+    def run(self, clouds: NDArray[Any], categories: Sequence[int], output: Reals) -> None: ...
+
+    def observe(self, cloud: NDArray[Any], category: int, output: Reals) -> list[Observation]: ...
+
+    def self_test(self) -> SelfTestResult: ...
+
+
+def as_float32(array: NDArray[Any]) -> Reals:
+    """Dense and aligned, with no copy if it already is. What overflows becomes infinite, which the shim refuses."""
+    if array.dtype == FLOAT32 and (flags := array.flags).c_contiguous and flags.aligned:
+        return array
+    with np.errstate(over="ignore"):
+        return np.array(array, FLOAT32, order="C")
+
+
+class InProcess:
+    """Each call borrows an idle context or opens another, so Python threads never share a workspace or wait."""
+
+    emulated = False
+
+    def __init__(self, artifact: Artifact, threads: int) -> None:
+        if problem := cpu.problem(artifact.manifest):
+            raise PoemError(problem)
+        self.threads = threads
+        self._artifact = artifact
+        library = open_library(artifact.image)
+
+        def function(name: str, result: Any, *arguments: Any) -> Any:
+            return ctypes.CFUNCTYPE(result, *arguments)((f"{artifact.manifest.prefix}_{name}", library))
+
+        self._open = function("open", c_int32, POINTER(c_void_p), c_int32, c_int32, c_void_p, c_size_t)
+        self._close = function("close", None, c_void_p)
+        self._run = function("run", c_int32, c_void_p, c_void_p, c_int32, c_int32, c_void_p)
+        self._error = function("error", c_char_p, c_int32)
+        self._observe = function("observe", None, c_void_p, Observer, c_void_p)
+        self._self_test = function("self_test", c_int32, c_void_p, POINTER(c_float))
+        self._schedule = function("schedule", c_char_p, c_void_p)
+        # Contexts and their capacities in points. `pop` and `append` are atomic, so there is no lock to outlive a fork.
+        self._idle: list[tuple[c_void_p, int]] = []
+        # Not at exit, when a daemon thread may still be inside the library.
+        weakref.finalize(self, _release, library, self._close, self._idle).atexit = False
+        self._idle.append(self._borrow(artifact.manifest.usual_points))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InProcess, (self._artifact, self.threads)
+
+    def run(self, clouds: NDArray[Any], categories: Sequence[int], output: Reals) -> None:
+        borrowed = self._borrow(clouds.shape[1])
+        try:
+            destination, step = _address(output), output.strides[0]
+            for index, category in enumerate(categories):
+                cloud = as_float32(clouds[index])
+                status = self._run(borrowed[0], _address(cloud), len(cloud), category, destination + index * step)
+                if status:
+                    self._fail(status, f"cloud {index}: " if len(clouds) > 1 else "")
+        finally:
+            self._idle.append(borrowed)
+
+    def observe(self, cloud: NDArray[Any], category: int, output: Reals) -> list[Observation]:
+        kernels = self._artifact.manifest.kernels
+        seen = []
+
+        def record(_: object, kernel: int, data: int, first: int, count: int, slots: Any) -> None:
+            if tap := kernels[kernel].tap:
+                rows = np.array(slots[:count] if slots else range(first, first + count), np.int32)
+                seen.append(Observation(kernel, rows, ctypes.string_at(data, count * tap.row_bytes)))
+
+        observer, points = Observer(record), as_float32(cloud)
+        with self._private_context(len(points), threads=1) as context:
+            self._observe(context, observer, None)
+            if status := self._run(context, _address(points), len(points), category, _address(output)):
+                self._fail(status)
+        return seen
+
+    def self_test(self) -> SelfTestResult:
+        difference = c_float()
+        with self._private_context(1, self.threads) as context:
+            status = self._self_test(context, difference)
+            return SelfTestResult(status == 0, difference.value, self._schedule(context).decode())
+
+    def _borrow(self, points: int) -> tuple[c_void_p, int]:
+        try:
+            idle = self._idle.pop()
+        except IndexError:
+            pass
+        else:
+            if idle[1] >= points:
+                return idle
+            self._close(idle[0])
+        return self._new_context(points, self.threads), points
+
+    def _new_context(self, points: int, threads: int) -> c_void_p:
+        context = c_void_p()
+        if status := self._open(context, points, threads, None, 0):
+            self._fail(status)
+        return context
+
+    @contextmanager
+    def _private_context(self, points: int, threads: int) -> Iterator[c_void_p]:
+        context = self._new_context(points, threads)
+        try:
+            yield context
+        finally:
+            self._close(context)
+
+    def _fail(self, status: int, where: str = "") -> None:
+        raise PoemError(where + self._error(status).decode())
+
+
+def _address(array: Reals) -> int:
+    """`array.ctypes` costs a microsecond or two, and the buffer protocol a third of that. It needs write access."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except TypeError:
+        return array.ctypes.data
+
+
+def _release(library: ctypes.CDLL, close: Any, contexts: list[tuple[c_void_p, int]]) -> None:
+    for context, _ in contexts:
+        close(context)
+    close_library(library)

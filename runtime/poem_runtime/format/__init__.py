@@ -1,0 +1,1 @@
+"""What an artifact's manifest records."""
