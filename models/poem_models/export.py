@@ -16,6 +16,7 @@ import torch
 from onnx_ir.passes import common as passes
 from onnxscript import optimizer
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from poem_models.geometry_onnx import add_functions
 from poem_models.layers import Folding
@@ -49,7 +50,6 @@ def to_onnx(module: nn.Module, example: Tensor | None = None) -> onnx.ModelProto
                 frozen,
                 tuple(inputs.values()),
                 input_names=list(inputs),
-                output_names=["logits"],
                 dynamic_shapes=tuple(sizes),
                 opset_version=OPSET,
                 dynamo=True,
@@ -60,6 +60,7 @@ def to_onnx(module: nn.Module, example: Tensor | None = None) -> onnx.ModelProto
         raise PoemError(f"cannot export {type(module).__name__}: {_first_line(error.__cause__ or error)}") from error
     assert program is not None
     model = program.model
+    _name_outputs(model.graph, program.exported_program.call_spec.out_spec)
     _name_nodes(model.graph)
     _tidy(model)
     if description := getattr(module, "description", None):
@@ -116,6 +117,16 @@ def _quietly() -> Iterator[None]:
             yield
     finally:
         logger.setLevel(level)
+
+
+def _name_outputs(graph: ir.Graph, returned: pytree.TreeSpec) -> None:
+    """A lone output is `logits`. Several take their keys or field names, or else are `output0`, `output1` and so on."""
+    paths = pytree.tree_flatten_with_path(pytree.tree_unflatten(range(returned.num_leaves), returned))[0]
+    keys = [getattr(path[-1], "key", None) or getattr(path[-1], "name", None) if path else None for path, _ in paths]
+    if len(keys) != len(graph.outputs) or len(set(keys)) < len(keys) or None in keys:
+        keys = [f"output{place}" for place in range(len(graph.outputs))]
+    for value, key in zip(graph.outputs, keys, strict=True):
+        value.name = str(key) if len(keys) > 1 else "logits"
 
 
 def _name_nodes(graph: ir.Graph) -> None:

@@ -199,12 +199,31 @@ def test_brevitas_export():
     assert [rows.attribute(node, "zero") for node in imported.graph if node.op_type == "Sign"] == [1, 1, 1]
 
 
-def test_local_functions_are_inlined_and_unused_outputs_dropped():
+def test_local_functions_are_inlined():
     model = onnx.parser.parse_model("""
         <ir_version: 9, opset_import: ["": 18, "mine": 1]>
-        g (float[B, N, 4] x) => (y, extra) { y = mine.Twice(x)  extra = Cos(x) }
+        g (float[B, N, 4] x) => (y) { y = mine.Twice(x) }
         <domain: "mine", opset_import: ["": 18]> Twice (a) => (b) { b = Add(a, a) }""")
     assert operators(assert_matches(model, clouds((2, 5, 4)))) == ["Add"]
+
+
+def with_outputs(*names):
+    body = "pooled = ReduceMax(x, at1)  features = Flatten(pooled)  y = MatMul(pooled, w)  other = Abs(pooled)"
+    model = parsed(body, **CONSTANTS)
+    del model.graph.output[:]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    return model
+
+
+def test_an_output_is_chosen_by_name_or_by_being_computed_from_the_others():
+    assert operators(import_onnx(with_outputs("y", "features"))) == ["Pool", "Dense"]
+    assert operators(import_onnx(with_outputs("features", "y"), "y")) == ["Pool", "Dense"]
+    assert operators(import_onnx(with_outputs("y", "features"), "features")) == ["Pool"]
+    for names in [("features", "y"), ("other", "y"), ("y", "other")]:
+        with pytest.raises(PoemError, match=f"the outputs '{names[0]}', '{names[1]}'; choose one"):
+            import_onnx(with_outputs(*names))
+    with pytest.raises(PoemError, match="no output 'scores'; its outputs are 'y', 'other'"):
+        import_onnx(with_outputs("y", "other"), "scores")
 
 
 @pytest.mark.parametrize(

@@ -97,3 +97,20 @@ def test_a_binarized_network_learns_in_a_plain_loop_and_exports():
 def test_a_module_that_takes_no_cloud_is_refused():
     with pytest.raises(PoemError, match="takes neither"):
         poem_models.to_onnx(nn.Bilinear(2, 2, 2))
+
+
+@pytest.mark.parametrize(
+    ("pack", "names"),
+    [
+        (lambda features, logits: (features, None, logits), ["output0", "output1"]),
+        (lambda features, logits: {"features": features, "scores": logits}, ["features", "scores"]),
+        (lambda features, logits: [logits], ["logits"]),
+    ],
+)
+def test_only_a_lone_output_is_called_logits(pack, names):
+    class Several(nn.Linear):
+        def forward(self, x):
+            features = x.amax(1)
+            return pack(features, super().forward(features))
+
+    assert [value.name for value in poem_models.to_onnx(Several(3, 2)).graph.output] == names

@@ -1,7 +1,7 @@
 """The importer: an ONNX model in, the row graph of `poem_compile.ir.graph` out.
 
 It walks the nodes once. One whose inputs are known is evaluated (`folding`). Any other goes to its handler, which
-describes the result as a row-graph value with a map of its axes (`tensors`), emitting nodes through the `builder`.
+describes the result as a row-graph value with a map of its axes (`tensors`), emitting nodes through the `writer`.
 """
 
 import json
@@ -15,11 +15,11 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from poem_compile.frontend import arithmetic, boundary, geometry, movement, products, reductions  # noqa: F401
-from poem_compile.frontend.builder import Builder
-from poem_compile.frontend.calls import HANDLERS, Call
+from poem_compile.frontend.calls import HANDLERS, OnnxCall
 from poem_compile.frontend.folding import fold
 from poem_compile.frontend.reading import OLDEST_OPSET, layer_name, read_model
 from poem_compile.frontend.tensors import Operand, Tensor, Unsupported, lift
+from poem_compile.frontend.writer import GraphWriter
 from poem_compile.ir import graph as rows
 from poem_runtime.errors import PoemError
 from poem_runtime.format.description import Description
@@ -37,13 +37,14 @@ class Imported:
     output_layout: Layout
     description: Description | None
     categories: int | None  # how many there are, if the graph takes a one-hot vector
-    model: ir.Model  # the ONNX model, with functions inlined and only its first output
+    model: ir.Model  # the ONNX model, with functions inlined and only the chosen output
     tensors: dict[ir.Value, Tensor]  # where each of its computed tensors stands in the row graph
 
 
-def import_onnx(source: str | os.PathLike[str] | onnx.ModelProto) -> Imported:
+def import_onnx(source: str | os.PathLike[str] | onnx.ModelProto, output: str | None = None) -> Imported:
+    """`output` names the output to compile, where the graph has several."""
     try:
-        return _import(read_model(source))
+        return _import(read_model(source, output))
     except Unsupported as error:
         origin = "the ONNX model" if isinstance(source, onnx.ModelProto) else os.fspath(source)
         raise PoemError(f"{origin}: {' '.join(str(error).split())}") from error
@@ -75,7 +76,7 @@ class _Walk:
     def __init__(self, model: ir.Model, inputs: list[ir.Value], layout: Layout, channels: int) -> None:
         self.model, self.inputs, self.layout = model, inputs, layout
         tables = [rows.table("points", (rows.POINTS,), channels), rows.table("category", rows.CLOUD, 1)]
-        self.build = Builder(tables[: len(inputs)])
+        self.build = GraphWriter(tables[: len(inputs)])
         self.results: dict[ir.Value, Tensor | NDArray[Any]] = {}
 
     def run(self) -> Imported:
@@ -105,7 +106,7 @@ class _Walk:
 
     def _results_of(self, node: ir.Node) -> list[Any]:
         inputs = [None if value is None else self._operand(value) for value in node.inputs]
-        call = Call(node, inputs, self.model.opset_imports.get("", OLDEST_OPSET))
+        call = OnnxCall(node, inputs, self.model.opset_imports.get("", OLDEST_OPSET))
         if (node.domain, node.op_type) == ("", "If"):
             return self._outputs_of(call.attribute("then_branch" if call.known(0, "condition") else "else_branch"))
         if (folded := fold(call)) is not None:

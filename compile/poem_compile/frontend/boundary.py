@@ -8,7 +8,6 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from poem_compile.frontend.builder import Builder
 from poem_compile.frontend.tensors import (
     BATCH_SIZE,
     POINT_COUNT,
@@ -22,6 +21,7 @@ from poem_compile.frontend.tensors import (
     settled,
     unsqueezed,
 )
+from poem_compile.frontend.writer import GraphWriter
 from poem_compile.ir import graph as rows
 from poem_runtime.format.layout import CHANNELS, POINTS, Layout
 
@@ -77,7 +77,7 @@ def one_hot_depth(category: ir.Value) -> int:
     return math.prod(size or 1 for size in sizes)
 
 
-def category_tensor(build: Builder, declared: ir.Value, batch: Outer) -> Tensor:
+def category_tensor(build: GraphWriter, declared: ir.Value, batch: Outer) -> Tensor:
     whole = declared.dtype is not None and declared.dtype.is_integer()
     tensor = Tensor(build.inputs[1], (batch, ()), numbered((1, 1)))
     if (depth := one_hot_depth(declared)) > 1:
@@ -86,7 +86,7 @@ def category_tensor(build: Builder, declared: ir.Value, batch: Outer) -> Tensor:
     return reshaped(replace(tensor, kind="whole" if whole else "real"), [tensor.shape[0], *sizes[1:]][: len(sizes)])
 
 
-def output_of(build: Builder, tensor: Tensor, given: Layout) -> tuple[ir.Value, Layout]:
+def output_of(build: GraphWriter, tensor: Tensor, given: Layout) -> tuple[ir.Value, Layout]:
     """The value that the kernels write, and how the caller gets it back in the graph's own shape."""
     tensor = build.in_order(settled(tensor, range(tensor.ndim)))
     if tensor.value.producer() is None:

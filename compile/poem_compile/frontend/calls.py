@@ -8,12 +8,12 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from poem_compile.frontend.builder import Builder
 from poem_compile.frontend.tensors import Operand, Size, Tensor, Unsupported, lift, simplified
+from poem_compile.frontend.writer import GraphWriter
 
 
 @dataclass(frozen=True)
-class Call:
+class OnnxCall:
     """A node with its imported inputs: tensors, or arrays where they are known. Arrays of sizes may hold symbols."""
 
     node: ir.Node
@@ -53,7 +53,7 @@ class Call:
         return found.as_tensor().numpy() if found.type == ir.AttributeType.TENSOR else found.value
 
 
-Handler = Callable[[Builder, Call], Operand | list[Tensor]]
+Handler = Callable[[GraphWriter, OnnxCall], Operand | list[Tensor]]
 HANDLERS: dict[tuple[str, str], Handler] = {}
 
 

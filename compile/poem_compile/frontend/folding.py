@@ -11,7 +11,7 @@ import sympy
 from numpy.typing import NDArray
 from onnx.reference import ReferenceEvaluator
 
-from poem_compile.frontend.calls import Call
+from poem_compile.frontend.calls import OnnxCall
 from poem_compile.frontend.tensors import Size, Tensor, Unsupported, numbered, simplified
 
 RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
@@ -30,7 +30,7 @@ SIZE_ARITHMETIC: dict[str, Callable[..., Size]] = {
 }
 
 
-def fold(call: Call) -> list[NDArray[Any]] | None:
+def fold(call: OnnxCall) -> list[NDArray[Any]] | None:
     """The node's outputs, or None if it needs a handler."""
     op = call.node.op_type
     known = [array for array in call.inputs if isinstance(array, np.ndarray)]
@@ -58,7 +58,7 @@ def sizes_array(sizes: Any) -> NDArray[Any]:
     return array.astype(np.int64) if all(isinstance(size, int) for size in array.flat) else array
 
 
-def _moved(call: Call, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
+def _moved(call: OnnxCall, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
     """ONNX's definitions cannot hold symbols, so they move the entries' positions instead."""
     entries = np.concatenate([array.astype(object).reshape(-1) for array in arrays])
     starts = np.cumsum([0, *(array.size for array in arrays)])
@@ -67,7 +67,7 @@ def _moved(call: Call, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
     return [sizes_array(entries[moved]) for moved in _by_definition(replace(call, inputs=inputs))]
 
 
-def _by_definition(call: Call) -> list[NDArray[Any]]:
+def _by_definition(call: OnnxCall) -> list[NDArray[Any]]:
     proto = ir.serde.serialize_node(call.node)
     feeds = {name: array for name, array in zip(proto.input, call.inputs, strict=True) if name}
     try:

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from poem_compile.frontend.builder import Builder
-from poem_compile.frontend.calls import Call, handles
+from poem_compile.frontend.calls import OnnxCall, handles
 from poem_compile.frontend.reductions import reduced
 from poem_compile.frontend.tensors import (
     Factor,
@@ -18,12 +17,13 @@ from poem_compile.frontend.tensors import (
     squeezed,
     unsqueezed,
 )
+from poem_compile.frontend.writer import GraphWriter
 from poem_compile.ir import graph as rows
 
 DOMAIN = "poem"
 
 
-def _table(build: Builder, call: Call, position: int) -> Tensor:
+def _table(build: GraphWriter, call: OnnxCall, position: int) -> Tensor:
     x = call.tensor(position)
     roles = [[factor.role for factor in factors] for factors in x.outer]
     if x.ndim != 3 or roles[1] != ["rows"] or x.channels.shape[:2] != (1, 1):
@@ -31,14 +31,14 @@ def _table(build: Builder, call: Call, position: int) -> Tensor:
     return build.in_order(along_channels(x, 2, "reads features"))
 
 
-def _count(call: Call) -> int:
+def _count(call: OnnxCall) -> int:
     count = call.attribute("count")
     if count < 1:
         raise Unsupported(f"its count is {count}, and must be at least 1")
     return int(count)
 
 
-def _search(build: Builder, op: str, reference: Tensor, queries: Tensor, count: int, **given: Any) -> Tensor:
+def _search(build: GraphWriter, op: str, reference: Tensor, queries: Tensor, count: int, **given: Any) -> Tensor:
     if reference.shape[2] != queries.shape[2]:
         raise Unsupported(f"it compares points of {reference.shape[2]} and of {queries.shape[2]} channels")
     build.begin_layer()
@@ -47,14 +47,14 @@ def _search(build: Builder, op: str, reference: Tensor, queries: Tensor, count: 
     return Tensor(index, (*queries.outer[:2], (Factor("neighbours", count),)), numbered((1, 1, 1)), "whole")
 
 
-def _grouped(build: Builder, features: Tensor, index: Tensor) -> Tensor:
+def _grouped(build: GraphWriter, features: Tensor, index: Tensor) -> Tensor:
     channels = features.shape[2]
     value = build.emit("Group", [features.value, index.value], rows.rows_of(index.value), channels)
     return Tensor(value, (*index.outer, ()), numbered((*index.channels.shape, channels)), features.kind)
 
 
 @handles("FarthestPoints", domains=[DOMAIN])
-def farthest_points(build: Builder, call: Call) -> Operand:
+def farthest_points(build: GraphWriter, call: OnnxCall) -> Operand:
     xyz, count = _table(build, call, 0), _count(call)
     build.begin_layer()
     index = build.emit("FarthestPoints", [xyz.value], (count,), 1, rows.INDEX)
@@ -62,14 +62,14 @@ def farthest_points(build: Builder, call: Call) -> Operand:
 
 
 @handles("BallQuery", "Nearest", domains=[DOMAIN])
-def search(build: Builder, call: Call) -> Operand:
+def search(build: GraphWriter, call: OnnxCall) -> Operand:
     op = call.node.op_type
     given = {"radius": call.attribute("radius")} if op == "BallQuery" else {}
     return _search(build, op, _table(build, call, 0), _table(build, call, 1), _count(call), **given)
 
 
 @handles("Group", domains=[DOMAIN])
-def group(build: Builder, call: Call) -> Operand:
+def group(build: GraphWriter, call: OnnxCall) -> Operand:
     features, index = _table(build, call, 0), call.tensor(1)
     search = index.value.producer()
     if index.value.dtype != rows.INDEX or search is None or search.inputs[0] is None:
@@ -80,7 +80,7 @@ def group(build: Builder, call: Call) -> Operand:
 
 
 @handles("Interpolate", domains=[DOMAIN])
-def interpolate(build: Builder, call: Call) -> Operand:
+def interpolate(build: GraphWriter, call: OnnxCall) -> Operand:
     fine, coarse, features = (_table(build, call, position) for position in range(3))
     build.source = ""  # no ONNX tensor holds the index
     index = _search(build, "Nearest", coarse, fine, 3)
@@ -92,7 +92,7 @@ def interpolate(build: Builder, call: Call) -> Operand:
 
 
 @handles("DistanceField", domains=[DOMAIN])
-def distance_field(build: Builder, call: Call) -> Operand:
+def distance_field(build: GraphWriter, call: OnnxCall) -> Operand:
     xyz, offsets = _table(build, call, 0), np.ascontiguousarray(call.known(1, "offsets"), np.float32)
     if xyz.shape[2] != 3 or offsets.shape[1:] != (3,):
         raise Unsupported(f"its points and offsets must have 3 channels, but have shapes {xyz.shape}, {offsets.shape}")

@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from poem_compile.frontend.builder import Builder
-from poem_compile.frontend.calls import Call, handles
+from poem_compile.frontend.calls import OnnxCall, handles
 from poem_compile.frontend.folding import sizes_array
 from poem_compile.frontend.products import contract
 from poem_compile.frontend.tensors import (
@@ -25,24 +24,25 @@ from poem_compile.frontend.tensors import (
     unsqueezed,
     with_rank,
 )
+from poem_compile.frontend.writer import GraphWriter
 
 TO_THE_END = 2**31 - 1  # exporters write an open end of a slice as this or more
 
 
 @handles("Identity")
-def identity(build: Builder, call: Call) -> Operand:
+def identity(build: GraphWriter, call: OnnxCall) -> Operand:
     return call.tensor()
 
 
 @handles("Dropout")
-def dropout(build: Builder, call: Call) -> Operand:
+def dropout(build: GraphWriter, call: OnnxCall) -> Operand:
     if call.given(2) is not None and call.known(2, "training mode").any():
         raise Unsupported("it is in training mode; export the network in eval mode")
     return call.tensor()
 
 
 @handles("Cast", "CastLike")
-def cast(build: Builder, call: Call) -> Operand:
+def cast(build: GraphWriter, call: OnnxCall) -> Operand:
     if call.node.op_type == "Cast":
         dtype = ir.DataType(call.attribute("to"))
     else:
@@ -65,25 +65,25 @@ def cast(build: Builder, call: Call) -> Operand:
 
 
 @handles("Shape")
-def shape(build: Builder, call: Call) -> Operand:
+def shape(build: GraphWriter, call: OnnxCall) -> Operand:
     x = call.given(0)
     assert x is not None
     return sizes_array(x.shape[call.attribute("start", 0) : call.attribute("end", x.ndim)])
 
 
 @handles("Size")
-def size(build: Builder, call: Call) -> Operand:
+def size(build: GraphWriter, call: OnnxCall) -> Operand:
     return sizes_array(math.prod(call.tensor().shape))
 
 
 @handles("Transpose")
-def transpose(build: Builder, call: Call) -> Operand:
+def transpose(build: GraphWriter, call: OnnxCall) -> Operand:
     x = call.tensor()
     return transposed(x, call.attribute("perm", range(x.ndim)[::-1]))
 
 
 @handles("Reshape")
-def reshape(build: Builder, call: Call) -> Operand:
+def reshape(build: GraphWriter, call: OnnxCall) -> Operand:
     x = call.tensor()
     sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(call.sizes(1, "shape"))]
     if -1 in sizes:
@@ -95,19 +95,19 @@ def reshape(build: Builder, call: Call) -> Operand:
 
 
 @handles("Flatten")
-def flatten(build: Builder, call: Call) -> Operand:
+def flatten(build: GraphWriter, call: OnnxCall) -> Operand:
     x, axis = call.tensor(), call.attribute("axis", 1)
     return reshaped(x, [math.prod(x.shape[:axis]), math.prod(x.shape[axis:])])
 
 
 @handles("Squeeze")
-def squeeze(build: Builder, call: Call) -> Operand:
+def squeeze(build: GraphWriter, call: OnnxCall) -> Operand:
     x = call.tensor()
     return squeezed(x, call.sizes(1, "axes") or [axis for axis, size in enumerate(x.shape) if size == 1])
 
 
 @handles("Unsqueeze")
-def unsqueeze(build: Builder, call: Call) -> Operand:
+def unsqueeze(build: GraphWriter, call: OnnxCall) -> Operand:
     return unsqueezed(call.tensor(), call.sizes(1, "axes"))
 
 
@@ -122,12 +122,12 @@ def expanded(x: Tensor, sizes: list[Size]) -> Tensor:
 
 
 @handles("Expand")
-def expand(build: Builder, call: Call) -> Operand:
+def expand(build: GraphWriter, call: OnnxCall) -> Operand:
     return expanded(call.tensor(), call.sizes(1, "shape"))
 
 
 @handles("ConstantOfShape")
-def constant_of_shape(build: Builder, call: Call) -> Operand:
+def constant_of_shape(build: GraphWriter, call: OnnxCall) -> Operand:
     filling, sizes = call.attribute("value", np.zeros(1, np.float32)).reshape(()), call.sizes(0, "shape")
     if all(isinstance(size, int) for size in sizes):
         return np.broadcast_to(filling, sizes)
@@ -135,7 +135,7 @@ def constant_of_shape(build: Builder, call: Call) -> Operand:
 
 
 @handles("Tile")
-def tile(build: Builder, call: Call) -> Operand:
+def tile(build: GraphWriter, call: OnnxCall) -> Operand:
     x = call.tensor()
     for axis, times in enumerate(call.sizes(1, "repeats")):
         x = repeated(x, axis, times)
@@ -143,12 +143,12 @@ def tile(build: Builder, call: Call) -> Operand:
 
 
 @handles("Concat")
-def concat(build: Builder, call: Call) -> Operand:
+def concat(build: GraphWriter, call: OnnxCall) -> Operand:
     return build.concatenate(call.tensors(), call.attribute("axis"))
 
 
 @handles("Pad")
-def pad(build: Builder, call: Call) -> Operand:
+def pad(build: GraphWriter, call: OnnxCall) -> Operand:
     x, pads = call.tensor(), call.sizes(1, "pads")
     if any(pads) and (call.attribute("mode", "constant") != "constant" or min(pads) < 0):
         raise Unsupported("only padding with a constant is supported")
@@ -166,7 +166,7 @@ def sliced(x: Tensor, axis: int, part: slice) -> Tensor:
 
 
 @handles("Slice")
-def slice_(build: Builder, call: Call) -> Operand:
+def slice_(build: GraphWriter, call: OnnxCall) -> Operand:
     x, starts, ends = call.tensor(), call.sizes(1, "starts"), call.sizes(2, "ends")
     axes, steps = call.sizes(3, "axes") or range(len(starts)), call.sizes(4, "steps") or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
@@ -177,18 +177,18 @@ def slice_(build: Builder, call: Call) -> Operand:
 
 
 @handles("Split")
-def split(build: Builder, call: Call) -> list[Tensor]:
+def split(build: GraphWriter, call: OnnxCall) -> list[Tensor]:
     axis, parts = call.attribute("axis", 0), len(call.node.outputs)
     x = along_channels(call.tensor(), axis, "splits")
     sizes = call.sizes(1, "split") or [-(-x.shape[axis] // parts)] * parts
     return [sliced(x, axis, slice(end - size, end)) for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
 
 
-def one_hot_of(build: Builder, numbers: Tensor, depth: int) -> Tensor:
+def one_hot_of(build: GraphWriter, numbers: Tensor, depth: int) -> Tensor:
     return replace(build.apply("Equal", unsqueezed(numbers, [-1]), np.arange(depth)), kind="real")
 
 
-def looked_up(build: Builder, table: Tensor, numbers: Tensor, axis: int) -> Tensor:
+def looked_up(build: GraphWriter, table: Tensor, numbers: Tensor, axis: int) -> Tensor:
     """The entries of a table at computed positions, such as a category's: a one-hot vector times the table."""
     if not table.is_constant or any(table.outer):
         raise Unsupported("it gathers at computed indices; for neighbours, use the geometry operators of poem_models")
@@ -200,7 +200,7 @@ def looked_up(build: Builder, table: Tensor, numbers: Tensor, axis: int) -> Tens
 
 
 @handles("Gather")
-def gather(build: Builder, call: Call) -> Operand:
+def gather(build: GraphWriter, call: OnnxCall) -> Operand:
     x = call.tensor()
     axis = call.attribute("axis", 0) % x.ndim
     if isinstance(call.given(1), Tensor):
@@ -211,7 +211,7 @@ def gather(build: Builder, call: Call) -> Operand:
 
 
 @handles("GatherND")
-def gather_nd(build: Builder, call: Call) -> Operand:
+def gather_nd(build: GraphWriter, call: OnnxCall) -> Operand:
     numbers = call.tensor(1)
     if call.attribute("batch_dims", 0) or numbers.shape[-1] != 1:
         raise Unsupported("it gathers along several axes; for neighbours, use the geometry operators of poem_models")
@@ -219,7 +219,7 @@ def gather_nd(build: Builder, call: Call) -> Operand:
 
 
 @handles("OneHot")
-def one_hot(build: Builder, call: Call) -> Operand:
+def one_hot(build: GraphWriter, call: OnnxCall) -> Operand:
     hot = one_hot_of(build, call.tensor(), int(call.known(1, "depth").item()))
     off, on = call.known(2, "values")
     if (off, on) != (0, 1):

@@ -7,8 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from poem_compile.frontend.arithmetic import per_channel
-from poem_compile.frontend.builder import Builder
-from poem_compile.frontend.calls import Call, handles
+from poem_compile.frontend.calls import OnnxCall, handles
 from poem_compile.frontend.reductions import reduced, spanned_axes
 from poem_compile.frontend.tensors import (
     Operand,
@@ -22,13 +21,16 @@ from poem_compile.frontend.tensors import (
     transposed,
     unsqueezed,
 )
+from poem_compile.frontend.writer import GraphWriter
 from poem_compile.ir import graph as rows
 
 Labels = Sequence[str]
 MOST_PRODUCTS = 64  # for one node, such as a grouped convolution; past this it is multiplied out and summed
 
 
-def contract(build: Builder, x: Tensor, x_axes: Labels, matrix: Tensor, matrix_axes: Labels, result: Labels) -> Tensor:
+def contract(
+    build: GraphWriter, x: Tensor, x_axes: Labels, matrix: Tensor, matrix_axes: Labels, result: Labels
+) -> Tensor:
     """`einsum(x, x_axes, matrix, matrix_axes, result)`. The operands may come in either order."""
     if x.is_constant or (rows.rows_of(x.value) == rows.CLOUD and rows.rows_of(matrix.value) != rows.CLOUD):
         x, x_axes, matrix, matrix_axes = matrix, matrix_axes, x, x_axes
@@ -54,7 +56,7 @@ def _arranged(tensor: Tensor, labels: Labels, order: Labels) -> Tensor:
     return unsqueezed(tensor, [axis for axis, label in enumerate(order) if label not in labels])
 
 
-def _by_matrix(build: Builder, x: Tensor, matrix: Tensor, first_output: int, first_summed: int) -> Tensor | None:
+def _by_matrix(build: GraphWriter, x: Tensor, matrix: Tensor, first_output: int, first_summed: int) -> Tensor | None:
     """One Dense or Transform for each vector that a row of x holds, which is usually one."""
     outer, (x, matrix) = aligned([x, matrix])
     if x.channels.shape[first_summed:] != matrix.channels.shape[first_summed:]:
@@ -71,7 +73,7 @@ def _by_matrix(build: Builder, x: Tensor, matrix: Tensor, first_output: int, fir
     return Tensor(build.join(products), outer[:first_summed], numbered(shape[:first_summed]))
 
 
-def _product(build: Builder, x: ir.Value, matrix: ir.Value, entries: np.ndarray) -> ir.Value:
+def _product(build: GraphWriter, x: ir.Value, matrix: ir.Value, entries: np.ndarray) -> ir.Value:
     shape, outputs = rows.rows_of(x), entries.shape[1]
     if (weights := rows.constant_of(matrix)) is None:
         return build.emit("Transform", [x, build.take(matrix, entries)], shape, outputs)
@@ -86,7 +88,7 @@ def _stack_labels(count: int) -> list[str]:
 
 
 @handles("MatMul")
-def mat_mul(build: Builder, call: Call) -> Operand:
+def mat_mul(build: GraphWriter, call: OnnxCall) -> Operand:
     left, right = call.tensors()
     row, column = ["row"][: left.ndim - 1], ["column"][: right.ndim - 1]
     left_axes, right_axes = [*_stack_labels(left.ndim - 2), *row, "k"], [*_stack_labels(right.ndim - 2), "k", *column]
@@ -95,7 +97,7 @@ def mat_mul(build: Builder, call: Call) -> Operand:
 
 
 @handles("Gemm")
-def gemm(build: Builder, call: Call) -> Operand:
+def gemm(build: GraphWriter, call: OnnxCall) -> Operand:
     left_axes, right_axes = "km" if call.attribute("transA", 0) else "mk", "nk" if call.attribute("transB", 0) else "kn"
     result = contract(build, call.tensor(0), left_axes, call.tensor(1), right_axes, "mn")
     alpha, beta = call.attribute("alpha", 1.0), call.attribute("beta", 1.0)
@@ -106,7 +108,7 @@ def gemm(build: Builder, call: Call) -> Operand:
 
 
 @handles("Conv")
-def conv(build: Builder, call: Call) -> Operand:
+def conv(build: GraphWriter, call: OnnxCall) -> Operand:
     x, weights, groups = call.tensor(0), call.tensor(1), call.attribute("group", 1)
     outputs, inputs, *window = weights.shape
     if x.shape[1] != groups * inputs:
@@ -129,7 +131,7 @@ def conv(build: Builder, call: Call) -> Operand:
 
 
 @handles("Einsum")
-def einsum(build: Builder, call: Call) -> Operand:
+def einsum(build: GraphWriter, call: OnnxCall) -> Operand:
     terms, arrow, wanted = call.attribute("equation").replace(" ", "").partition("->")
     if len(call.inputs) != 2:
         raise Unsupported("only equations with two operands are supported")

@@ -1,4 +1,4 @@
-"""Read an ONNX file, and strip it to the nodes that its first output needs."""
+"""Read an ONNX file, and strip it to the nodes that one of its outputs needs."""
 
 import ast
 import os
@@ -10,21 +10,22 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 
 from poem_compile.frontend import geometry
+from poem_compile.frontend.outputs import chosen_output
 from poem_compile.frontend.tensors import Unsupported
 
 OLDEST_OPSET = 11
 LARGEST_FILE = 2**31  # of any protocol buffer
 
 
-def read_model(source: str | os.PathLike[str] | onnx.ModelProto) -> ir.Model:
+def read_model(source: str | os.PathLike[str] | onnx.ModelProto, output: str | None = None) -> ir.Model:
     proto = source if isinstance(source, onnx.ModelProto) else _read_file(Path(source))
     if not proto.graph.node or not proto.graph.output:
         raise Unsupported("not an ONNX model: it holds no graph")
     try:
         model = ir.serde.deserialize_model(proto)
-        del model.graph.outputs[1:]
         common.InlinePass(lambda function: function.domain != geometry.DOMAIN)(model)
         common.TopologicalSortPass()(model)
+        model.graph.outputs[:] = [chosen_output(model.graph, output)]
         common.RemoveUnusedNodesPass()(model)
     except (ir.serde.SerdeError, ir.passes.PassError, ir.passes.InvariantError, ValueError) as error:
         raise Unsupported(f"not a well-formed ONNX model: {error}") from error

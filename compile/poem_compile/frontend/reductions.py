@@ -8,8 +8,7 @@ from functools import reduce
 import numpy as np
 
 from poem_compile.frontend.arithmetic import negated, per_channel
-from poem_compile.frontend.builder import Builder
-from poem_compile.frontend.calls import Call, handles
+from poem_compile.frontend.calls import OnnxCall, handles
 from poem_compile.frontend.tensors import (
     POINT_COUNT,
     Operand,
@@ -20,6 +19,7 @@ from poem_compile.frontend.tensors import (
     size_of,
     squeezed,
 )
+from poem_compile.frontend.writer import GraphWriter
 from poem_compile.ir import graph as rows
 
 
@@ -30,7 +30,7 @@ class PointCountImplied(Exception):
         self.points = points
 
 
-def reduced(build: Builder, x: Tensor, axes: Iterable[int], how: str) -> Tensor:
+def reduced(build: GraphWriter, x: Tensor, axes: Iterable[int], how: str) -> Tensor:
     """The "max", "min", "sum" or "mean" over some axes, which stay with length 1."""
     axes = sorted(axis % x.ndim for axis in axes)
     if how == "min":
@@ -56,7 +56,7 @@ def reduced(build: Builder, x: Tensor, axes: Iterable[int], how: str) -> Tensor:
     return build.apply("Mul", x, build.count(copies)) if how == "sum" and copies != 1 else x
 
 
-def _across_channels(build: Builder, x: Tensor, axes: list[int], how: str) -> Tensor:
+def _across_channels(build: GraphWriter, x: Tensor, axes: list[int], how: str) -> Tensor:
     kept = [1 if axis in axes else extent for axis, extent in enumerate(x.channels.shape)]
     groups = np.moveaxis(x.channels, axes, range(-len(axes), 0)).reshape(math.prod(kept), -1)
     if x.is_constant or (len(groups) > 1 and groups.shape[1] <= max(len(groups), 4)):
@@ -67,13 +67,13 @@ def _across_channels(build: Builder, x: Tensor, axes: list[int], how: str) -> Te
     return replace(x, value=build.join(totals), channels=numbered(kept))
 
 
-def _norm(build: Builder, x: Tensor, axes: list[int], op: str) -> Tensor:
+def _norm(build: GraphWriter, x: Tensor, axes: list[int], op: str) -> Tensor:
     total = reduced(build, build.apply("Abs", x) if op == "L1" else build.apply("Mul", x, x), axes, "sum")
     return build.apply("Sqrt", total) if op == "L2" else total
 
 
 @handles("ReduceMax", "ReduceMin", "ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare")
-def reduction(build: Builder, call: Call) -> Operand:
+def reduction(build: GraphWriter, call: OnnxCall) -> Operand:
     x, op = call.tensor(), call.node.op_type.removeprefix("Reduce")
     axes = call.sizes(1, "axes") or ([] if call.attribute("noop_with_empty_axes", 0) else list(range(x.ndim)))
     result = _norm(build, x, axes, op) if op in ("L1", "L2", "SumSquare") else reduced(build, x, axes, op.lower())
@@ -81,12 +81,12 @@ def reduction(build: Builder, call: Call) -> Operand:
 
 
 @handles("GlobalMaxPool", "GlobalAveragePool")
-def global_pool(build: Builder, call: Call) -> Operand:
+def global_pool(build: GraphWriter, call: OnnxCall) -> Operand:
     x = call.tensor()
     return reduced(build, x, range(2, x.ndim), "max" if "Max" in call.node.op_type else "mean")
 
 
-def spanned_axes(call: Call, x: Tensor, window: list[int]) -> list[int]:
+def spanned_axes(call: OnnxCall, x: Tensor, window: list[int]) -> list[int]:
     """The axes that a pool's or a convolution's window covers whole. It must be 1 wide on the others."""
     ones = [1] * len(window)
     padded = any(call.attribute("pads", [0])) or (call.attribute("auto_pad", "VALID")[:4] == "SAME" and window != ones)
@@ -106,14 +106,14 @@ def spanned_axes(call: Call, x: Tensor, window: list[int]) -> list[int]:
 
 
 @handles("MaxPool", "AveragePool")
-def pool(build: Builder, call: Call) -> Operand:
+def pool(build: GraphWriter, call: OnnxCall) -> Operand:
     x = call.tensor()
     axes = spanned_axes(call, x, list(call.attribute("kernel_shape")))
     return reduced(build, x, axes, "max" if call.node.op_type == "MaxPool" else "mean")
 
 
 @handles("ArgMax", "ArgMin")
-def arg_max(build: Builder, call: Call) -> Operand:
+def arg_max(build: GraphWriter, call: OnnxCall) -> Operand:
     axis = call.attribute("axis", 0)
     x = along_channels(call.tensor(), axis, "looks for a position")
     best = reduced(build, x, [axis], "max" if call.node.op_type == "ArgMax" else "min")
@@ -125,7 +125,7 @@ def arg_max(build: Builder, call: Call) -> Operand:
 
 
 @handles("Softmax", "LogSoftmax")
-def softmax(build: Builder, call: Call) -> Operand:
+def softmax(build: GraphWriter, call: OnnxCall) -> Operand:
     x = call.tensor()
     axes = [call.attribute("axis", -1)] if call.opset >= 13 else range(call.attribute("axis", 1) % x.ndim, x.ndim)
     shifted = build.apply("Sub", x, reduced(build, x, axes, "max"))
@@ -137,7 +137,7 @@ def softmax(build: Builder, call: Call) -> Operand:
 
 
 @handles("LayerNormalization", "InstanceNormalization")
-def standardise(build: Builder, call: Call) -> Operand:
+def standardise(build: GraphWriter, call: OnnxCall) -> Operand:
     x, parameters = call.tensor(), [call.tensor(position) for position in (1, 2) if call.given(position) is not None]
     if call.node.op_type == "InstanceNormalization":
         axes, parameters = range(2, x.ndim), [per_channel(parameter, x) for parameter in parameters]
@@ -153,7 +153,7 @@ def standardise(build: Builder, call: Call) -> Operand:
 
 
 @handles("LpNormalization")
-def lp_normalization(build: Builder, call: Call) -> Operand:
+def lp_normalization(build: GraphWriter, call: OnnxCall) -> Operand:
     x = call.tensor()
     length = _norm(build, x, [call.attribute("axis", -1)], f"L{call.attribute('p', 2)}")
     return build.apply("Div", x, build.apply("Where", build.apply("Equal", length, 0.0), 1.0, length))

@@ -34,7 +34,7 @@ class Step:
         return self.left, self.right if threshold is None else threshold.tobytes()
 
 
-class Signs:
+class SignRecogniser:
     """Emits elementwise operators through `emit(op, operands, **attributes)`, or a Sign where they amount to one."""
 
     def __init__(self, emit: Callable[..., ir.Value]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from poem_compile.frontend.signs import COMPARISONS, DEFINITIONS, Signs
+from poem_compile.frontend.signs import COMPARISONS, DEFINITIONS, SignRecogniser
 from poem_compile.frontend.tensors import (
     POINT_COUNT,
     Kind,
@@ -26,12 +26,12 @@ from poem_compile.frontend.tensors import (
 from poem_compile.ir import graph as rows
 
 
-class Builder:
+class GraphWriter:
     def __init__(self, inputs: Sequence[ir.Value]) -> None:
         self.inputs = inputs
         self.name = ""  # of the layer being imported
         self.source = ""  # the ONNX tensor being computed
-        self.signs = Signs(self._emit_elementwise)
+        self.signs = SignRecogniser(self._emit_elementwise)
         self._nodes: list[ir.Node] = []
         self._layer_names: Counter[str] = Counter()
         self._taken: dict[tuple[ir.Value, bytes], ir.Value] = {}
