@@ -109,5 +109,6 @@ def miscompiled():
     """The classifier with valid checksums, but with its constants all zero."""
     imported = import_onnx(onnx_model(CLASSIFIER))
     program = poem_compile.generate(imported)
-    with pytest.warns(UserWarning, match="fails its self-test"):
-        return poem_compile.package(replace(program, constants=bytes(len(program.constants))), imported)
+    with pytest.raises(poem_compile.SelfTestError) as failure:
+        poem_compile.package(replace(program, constants=bytes(len(program.constants))), imported)
+    return failure.value.artifact

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,25 +20,44 @@ if TYPE_CHECKING:
     from poem_compile.frontend import Imported
     from poem_compile.link.linking import Linked
 
+FAILED_ARTIFACT = "failed.poem"
+
+
+class SelfTestError(PoemError):
+    """The compiled code does not give the graph's answer. `artifact` is that code, for finding the layer at fault."""
+
+    def __init__(self, message: str, artifact: Linked) -> None:
+        super().__init__(message)
+        self.artifact = artifact
+
 
 def compile(
-    model: Any, target: str = "host", *, name: str | None = None, strict: bool = False, example: Any = None
+    model: Any,
+    target: str = "host",
+    *,
+    name: str | None = None,
+    strict: bool = False,
+    example: Any = None,
+    output: str | None = None,
+    dump: str | os.PathLike[str] | None = None,
 ) -> Linked:
     """Compile a PyTorch module, a checkpoint, a pretrained name, an `.onnx` file or a `ModelProto`.
 
     The result has `save(path)` and `save_standalone(folder)`. `name` goes into the C names, as in `poem_NAME_run`.
     With `strict`, a layer that looks binary but has to run in float is an error. `example` is an input batch for a
-    module whose input cannot be guessed.
+    module whose input cannot be guessed. `output` names the output to compile, where the graph has several. `dump`
+    is a folder that gets the graph after each pass and, if the code fails its self-test, the failed artifact.
     """
     targets.find(target)
     from poem_compile.frontend import Imported, import_onnx
 
-    imported = model if isinstance(model, Imported) else import_onnx(to_onnx(model, example))
-    program = generate(imported, target, name)
+    imported = model if isinstance(model, Imported) else import_onnx(to_onnx(model, example), output)
+    folder = None if dump is None else Path(dump)
+    program = generate(imported, target, name, folder)
     unpacked = [f"{layer.name} ({layer.reason})" for layer in program.layers if layer.reason]
     if strict and unpacked:
         raise PoemError(f"strict mode: these layers look binary but would run in float: {'; '.join(unpacked)}")
-    return package(program, imported, target)
+    return package(program, imported, target, folder)
 
 
 def to_onnx(model: Any, example: Any = None) -> ModelProto | Path:
@@ -62,16 +80,17 @@ def to_onnx(model: Any, example: Any = None) -> ModelProto | Path:
     return poem_models.to_onnx(poem_models.load(model) if named else model, example)
 
 
-def generate(imported: Imported, target: str = "host", name: str | None = None) -> Program:
+def generate(imported: Imported, target: str = "host", name: str | None = None, dump: Path | None = None) -> Program:
     """The kernels for each of the target's machines. `imported` is left as it was."""
     from poem_compile.cpu.backend import build
     from poem_compile.link.sources import symbol_prefix
 
     prefix = symbol_prefix(name or (imported.description.name if imported.description else ""))
-    return build(imported.graph.clone(allow_outer_scope_values=True), targets.find(target).machines, prefix)
+    graph = imported.graph.clone(allow_outer_scope_values=True)
+    return build(graph, targets.find(target).machines, prefix, dump=dump)
 
 
-def package(program: Program, imported: Imported, target: str = "host") -> Linked:
+def package(program: Program, imported: Imported, target: str = "host", dump: Path | None = None) -> Linked:
     """Link a program with a self-test, and where this machine or QEMU can run the result, try that test at once."""
     from poem_compile.link import linking
     from poem_compile.verify import self_test
@@ -88,8 +107,11 @@ def package(program: Program, imported: Imported, target: str = "host") -> Linke
         failed.append(linked)
         if len(failed) == self_test.TRIALS:
             break
-    warnings.warn("the compiled code fails its self-test; `poem verify --against` finds the layer", stacklevel=3)
-    return failed[0]
+    if dump:
+        failed[0].save(dump / FAILED_ARTIFACT)
+    advice = "" if dump else "compile again with --dump DIR, and "
+    command = f"poem verify {(dump or Path('DIR')) / FAILED_ARTIFACT} --against MODEL"
+    raise SelfTestError(f"the compiled code fails its self-test; {advice}`{command}` names the layer", failed[0])
 
 
 def _fails_self_test(linked: Linked) -> bool:

@@ -11,6 +11,7 @@ import tvm
 from tvm import tirx
 from tvm.ir import Call, PointerType, PrimType
 
+from poem_kernels.instruction_sets import Machine
 from poem_kernels.vectors import Expr, cast, ceil_div, dtype_of, lanes_of, pick, round_up
 
 if TYPE_CHECKING:
@@ -252,8 +253,10 @@ class Library:
         self.functions: dict[str, Any] = {}
         self.kernels: dict[Any, tuple[str, Size]] = {}
 
-    def compile(self, **target: Any) -> Any:
+    def compile(self, machine: Machine) -> Any:
         """Generate machine code. The functions are already lowered, and keep their plain C signatures."""
+        target = {"mtriple": machine.triple, "mcpu": machine.cpu, "mattr": list(machine.features)}
+        target |= {"mfloat-abi": "hard"} if machine.triple.endswith("hf") else {}
         generate = tvm.get_global_func("target.build.llvm")
         return generate(
             tvm.IRModule(self.functions), tvm.target.Target({"kind": "llvm", "cl-opt": LLVM_OPTIONS, **target})

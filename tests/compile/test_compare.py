@@ -75,12 +75,13 @@ def test_a_sound_artifact_has_every_bit_the_same(model):
     assert not comparison.fault
 
 
-@pytest.mark.filterwarnings("ignore:the compiled code fails its self-test")
 def test_a_threshold_corrupted_by_one_count_is_a_fault_in_that_layer_alone(program, tmp_path, capsys):
     # Compiling with one bias moved by a count shows where that channel's threshold is stored.
     corrupted = poem_compile.generate(import_onnx(moved("b2", 7, 2.5))).constants
     assert 1 <= sum(a != b for a, b in zip(corrupted, program.constants, strict=True)) <= 2
-    poem_compile.package(replace(program, constants=corrupted), import_onnx(network())).save(tmp_path / "net.poem")
+    # The self-test is made from the moved network too, so it passes.
+    artifact = poem_compile.package(replace(program, constants=corrupted), import_onnx(moved("b2", 7, 2.5)))
+    artifact.save(tmp_path / "net.poem")
     onnx.save(network(), tmp_path / "net.onnx")
     np.save(tmp_path / "clouds.npy", CLOUDS)
 
@@ -92,6 +93,20 @@ def test_a_threshold_corrupted_by_one_count_is_a_fault_in_that_layer_alone(progr
     signs = np.where(CLOUDS @ PARAMETERS["w1"] + PARAMETERS["b1"] > 0, 1, -1)
     assert comparison["layers"][1]["different"] == (signs @ PARAMETERS["w2"][:, 7] == -2).sum() > 0
     assert comparison["layers"][1]["distance"] == 1.5
+
+
+def test_code_that_fails_its_self_test_is_an_error_and_can_be_debugged(program, tmp_path, capsys, monkeypatch):
+    corrupted = replace(program, constants=poem_compile.generate(import_onnx(network(b2=np.full(33, 6.5)))).constants)
+    monkeypatch.setattr(poem_compile.driver, "generate", lambda *_, **__: corrupted)
+    monkeypatch.chdir(tmp_path)
+    onnx.save(network(), "net.onnx")
+    assert main(["compile", "net.onnx", "-o", "net.poem"]) == 1
+    assert "fails its self-test; compile again with --dump DIR" in capsys.readouterr().err
+    assert main(["compile", "net.onnx", "-o", "net.poem", "--dump", "why"]) == 1
+    advice = capsys.readouterr().err.split("`")[1].replace("MODEL", "net.onnx")
+    assert not (tmp_path / "net.poem").exists()
+    assert main(advice.split()[1:]) == 1
+    assert "FAULT, first in second" in capsys.readouterr().out
 
 
 def test_a_rounding_flip_is_reported_and_leaves_later_layers_clean(model):

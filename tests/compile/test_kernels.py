@@ -3,6 +3,7 @@
 import os
 import platform
 import shutil
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -10,7 +11,6 @@ import pytest
 
 import poem_compile
 from poem_compile.cpu import backend, memory, targets
-from poem_compile.cpu.program import Machine
 from poem_compile.ir import graph as rows
 from poem_compile.ir.reference import evaluate
 from poem_kernels.products import repeats
@@ -19,7 +19,7 @@ from poem_runtime.devices.runner import load_anywhere
 from row_graphs import Sketch, grid_cloud
 
 # No emulator runs AVX-512. LLVM splits that schedule's vectors for AVX2, which tests all but its instruction selection.
-WIDE_SCHEDULE_ON_AVX2 = Machine("avx512", targets.X86_64.triple, "x86-64-v3")
+WIDE_SCHEDULE_ON_AVX2 = replace(targets.AVX2, schedule="avx512")
 MACHINES = {
     "avx2": ("x86-64-avx2", targets.AVX2),
     "avx512": ("x86-64-avx2", WIDE_SCHEDULE_ON_AVX2),
@@ -136,7 +136,7 @@ def test_an_edge_that_cancels_its_centre_has_the_sign_of_zero(op, zero):
 def test_a_crash_under_emulation_fails_the_self_test(monkeypatch):
     monkeypatch.setattr(runner, "emulator", lambda *_: ["sh", "-c", "kill -SEGV $$"])
     net = Sketch(6)
-    with pytest.warns(UserWarning, match="fails its self-test"):
+    with pytest.raises(poem_compile.SelfTestError, match="fails its self-test"):
         poem_compile.compile(net.imported(net.pool(net.real(net.points, 4))))
 
 

@@ -13,6 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--standalone", metavar="DIR", help="also write poem-run, two libraries and a C header there")
     parser.add_argument("--name", help="C names begin with poem_NAME (default: the output file's name)")
     parser.add_argument("--strict", action="store_true", help="fail if a layer that looks binary would run in float")
+    parser.add_argument("--output", metavar="NAME", help="the graph's output to compile, where it has several")
+    parser.add_argument("--dump", metavar="DIR", help="write the graph there after each pass, for debugging")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -21,7 +23,9 @@ def run(args: argparse.Namespace) -> None:
 
     if args.out.resolve() == Path(args.model).resolve():
         raise PoemError(f"{args.out} is the model itself; give -o another name")
-    artifact = poem_compile.compile(args.model, args.target, name=args.name or args.out.stem, strict=args.strict)
+    artifact = poem_compile.compile(
+        args.model, args.target, name=args.name or args.out.stem, strict=args.strict, output=args.output, dump=args.dump
+    )
     artifact.save(args.out)
     written = [args.out, *(artifact.save_standalone(args.standalone) if args.standalone else ())]
     print(summary(artifact.manifest))

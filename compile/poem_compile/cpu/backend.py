@@ -1,7 +1,7 @@
 """From an imported row graph to machine code."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from poem_compile.cpu.calls import OPERATORS
 from poem_compile.cpu.emit import StageWriter
 from poem_compile.cpu.memory import stride_of, width_of
 from poem_compile.cpu.plan import Plan
-from poem_compile.cpu.program import Code, Machine, Program
+from poem_compile.cpu.program import Code, Program
 from poem_compile.ir.graph import CLOUD, POINTS, channels_of, make, rows_of
 from poem_compile.ir.layers import count_layers, count_parameters, name_layers
 from poem_compile.ir.rewriting import BITS, inputs_of, remove_if_unused
@@ -19,8 +19,10 @@ from poem_compile.passes import OPTIMISATIONS
 from poem_compile.passes.recognise_bit_products import recognise_bit_products
 from poem_kernels.builder import Library
 from poem_kernels.geometry.columns import EXACT_DISTANCE_CHANNELS
+from poem_kernels.instruction_sets import Machine
 from poem_kernels.schedules import SCHEDULES
 from poem_runtime.errors import PoemError
+from poem_runtime.files import write_atomically
 from poem_runtime.format.records import Kernel, Layer, Tap
 
 MOST_POINTS = 10_000_000
@@ -28,16 +30,27 @@ MOST_POINTS = 10_000_000
 MOST_POINTS_IF_QUADRATIC = 200_000
 
 
-def build(graph: ir.Graph, machines: Sequence[Machine], prefix: str) -> Program:
-    """Compile the graph, which is rewritten in place, for each machine."""
+def build(
+    graph: ir.Graph,
+    machines: Sequence[Machine],
+    prefix: str,
+    *,
+    additions: Callable[[Library], Mapping[str, str]] = lambda _: {},
+    dump: Path | None = None,
+) -> Program:
+    """Compile the graph, which is rewritten in place, for each machine.
+
+    `additions` writes functions other than the stages into a machine's library, and returns their symbols by their
+    jobs. `dump` is a folder for the graph as it stands after each pass.
+    """
     result = graph.outputs[0]
     output_rows, output_channels = rows_of(result), channels_of(result)
     if len(output_rows) > 1:
         raise PoemError("the network's output has a row for each neighbour; pool over the neighbours first")
-    layers = optimise(graph)
+    layers = optimise(graph, dump)
     plan = Plan(graph)
     libraries = [
-        Library(SCHEDULES[machine.schedule], f"{prefix}_{number}", 32 if machine.triple.startswith("armv7") else 64)
+        Library(SCHEDULES[machine.schedule], f"{prefix}_{number}", machine.word_bits)
         for number, machine in enumerate(machines)
     ]
     writers = [
@@ -45,7 +58,7 @@ def build(graph: ir.Graph, machines: Sequence[Machine], prefix: str) -> Program:
         for library in libraries
     ]
     code = [
-        _generate(machine, library, tuple(writer.finish(plan.arena) for writer in stages))
+        _generate(machine, library, tuple(writer.finish(plan.arena) for writer in stages), additions(library))
         for machine, library, stages in zip(machines, libraries, writers, strict=True)
     ]
     return Program(
@@ -64,15 +77,17 @@ def build(graph: ir.Graph, machines: Sequence[Machine], prefix: str) -> Program:
     )
 
 
-def optimise(graph: ir.Graph) -> tuple[Layer, ...]:
+def optimise(graph: ir.Graph, dump: Path | None = None) -> tuple[Layer, ...]:
     """Rewrite the graph until every node is a kernel. Return the layers as the network defines them."""
     _attach_arrays(graph)
     name_layers(graph)
     parameters = count_parameters(graph)
     recognise_bit_products(graph)
     layers = count_layers(graph, parameters)
-    for optimisation in OPTIMISATIONS:
+    for number, optimisation in enumerate(OPTIMISATIONS):
         optimisation(graph)
+        if dump:
+            write_atomically(dump / f"{number:02}-{optimisation.__name__}.txt", str(graph).encode())
     return layers
 
 
@@ -89,13 +104,12 @@ def _attach_arrays(graph: ir.Graph) -> None:
         remove_if_unused(node)
 
 
-def _generate(machine: Machine, library: Library, symbols: tuple[str, ...]) -> Code:
-    hard_float = {"mfloat-abi": "hard"} if machine.triple.endswith("hf") else {}
-    module = library.compile(mtriple=machine.triple, mcpu=machine.cpu, mattr=list(machine.features), **hard_float)
+def _generate(machine: Machine, library: Library, symbols: tuple[str, ...], additions: Mapping[str, str]) -> Code:
+    module = library.compile(machine)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernels.o")
         module.write_to_file(str(path))
-        return Code(machine, path.read_bytes(), module.inspect_source("asm"), symbols)
+        return Code(machine, path.read_bytes(), symbols, additions)
 
 
 def _describe_kernels(plan: Plan) -> tuple[Kernel, ...]:

@@ -17,19 +17,11 @@ Unless `probe` is null, a stage calls the shim after each kernel has finished a 
 is not null, the rows it lists (centre * neighbours + position, since ball padding is skipped).
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from poem_kernels.instruction_sets import Machine
 from poem_runtime.format.records import Arena, Kernel, Layer
-
-
-@dataclass(frozen=True)
-class Machine:
-    """What to generate code for."""
-
-    schedule: str  # a key of `poem_kernels.schedules.SCHEDULES`
-    triple: str
-    cpu: str
-    features: tuple[str, ...] = ()  # LLVM attributes such as "+avx2" or "-crypto"
 
 
 @dataclass(frozen=True)
@@ -38,8 +30,8 @@ class Code:
 
     machine: Machine
     object_file: bytes  # position-independent ELF
-    assembly: str
     symbols: tuple[str, ...]  # one for each stage
+    additions: Mapping[str, str]  # the symbols of the functions that are not stages, by their jobs
 
 
 @dataclass(frozen=True)

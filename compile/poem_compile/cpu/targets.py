@@ -2,50 +2,30 @@
 
 from dataclasses import dataclass
 
-from poem_compile.cpu.program import Machine
+from poem_kernels.instruction_sets import INSTRUCTION_SETS, TRIPLES, Machine, this_machine
 from poem_runtime.errors import PoemError
-from poem_runtime.execution import cpu
 from poem_runtime.format.manifest import Variant
 
 
 @dataclass(frozen=True)
 class Architecture:
     name: str
-    triple: str
     baseline: tuple[str, ...]  # the shim runs before any CPU check, so it is built for the oldest CPU
+
+    @property
+    def triple(self) -> str:
+        return TRIPLES[self.name]
 
     @property
     def c_flags(self) -> tuple[str, ...]:
         return ("-target", self.triple, *self.baseline)
 
 
-X86_64 = Architecture("x86_64", "x86_64-unknown-linux-gnu", ("-march=x86-64",))
-AARCH64 = Architecture("aarch64", "aarch64-unknown-linux-gnu", ("-march=armv8-a", "-mno-outline-atomics"))
-ARMV7 = Architecture("armv7", "armv7-unknown-linux-gnueabihf", ("-mcpu=cortex-a7", "-mfpu=neon-vfpv4"))
+X86_64 = Architecture("x86_64", ("-march=x86-64",))
+AARCH64 = Architecture("aarch64", ("-march=armv8-a", "-mno-outline-atomics"))
+ARMV7 = Architecture("armv7", ("-mcpu=cortex-a7", "-mfpu=neon-vfpv4"))
 
-_V2 = ("pni", "ssse3", "sse4_1", "sse4_2", "popcnt")
-_V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm")
-_V4 = (*_V3, "avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl")
-# The CPU features that each schedule's code may use, as Linux names them.
-REQUIRED_FEATURES = {
-    "avx512": (*_V4, "avx512_vpopcntdq", "avx512_bitalg", "avx512_vbmi2"),
-    "avx2": _V3,
-    "sse42": _V2,
-    "neon": ("asimd",),
-    "neon-lookup": ("asimd",),
-    "neon32": ("neon", "vfpv4", "idiva"),
-}
-
-AVX512 = Machine("avx512", X86_64.triple, "x86-64-v4", ("+avx512vpopcntdq", "+avx512bitalg", "+avx512vbmi2"))
-AVX2 = Machine("avx2", X86_64.triple, "x86-64-v3")
-SSE42 = Machine("sse42", X86_64.triple, "x86-64-v2")
-NEON32 = Machine("neon32", ARMV7.triple, "cortex-a7", ("+neon", "+vfp4"))
-
-# LLVM's CPU presets turn on extensions that the Pis lack. With these off, the CPU only tunes instruction order.
-_ARMV8_0 = (
-    *("+neon", "-v8.1a", "-v8.2a", "-crc", "-crypto", "-aes", "-sha2"),
-    *("-lse", "-rdm", "-rcpc", "-dotprod", "-fullfp16"),
-)
+AVX512, AVX2, SSE42, NEON32 = (INSTRUCTION_SETS[name] for name in ("avx512", "avx2", "sse42", "neon32"))
 
 
 @dataclass(frozen=True)
@@ -57,11 +37,11 @@ class Target:
 
     @property
     def variants(self) -> tuple[Variant, ...]:
-        return tuple(Variant(machine.schedule, REQUIRED_FEATURES[machine.schedule]) for machine in self.machines)
+        return tuple(Variant(machine.schedule, machine.needs) for machine in self.machines)
 
 
 def _aarch64(name: str, tuned_for: str, runs_on: str, schedule: str = "neon") -> Target:
-    return Target(name, AARCH64, (Machine(schedule, AARCH64.triple, tuned_for, _ARMV8_0),), runs_on)
+    return Target(name, AARCH64, (INSTRUCTION_SETS[schedule].tuned_for(tuned_for),), runs_on)
 
 
 TARGETS = {
@@ -82,13 +62,12 @@ TARGETS = {
         _aarch64("jetson-orin", "cortex-a78", "Jetson Orin Nano, Orin NX and AGX Orin", "neon-lookup"),
     )
 }
-# `host` is the first of these that this machine can run.
-HOST_CANDIDATES = ("x86-64-avx512", "x86-64-avx2", "x86-64", "aarch64", "armv7")
 
 
 def host() -> Target | None:
-    candidates = (TARGETS[name] for name in HOST_CANDIDATES)
-    return next((target for target in candidates if cpu.best_variant(target.architecture.name, target.variants)), None)
+    """The target with the fewest sets of kernels that has this machine's."""
+    suitable = [target for target in TARGETS.values() if this_machine() in target.machines]
+    return min(suitable, key=lambda target: len(target.machines), default=None)
 
 
 def find(name: str) -> Target:
