@@ -66,8 +66,9 @@ def replacing(path: FileName, kind: Kind | None = None, *, executable: bool = Fa
         final.parent.mkdir(parents=True, exist_ok=True)
         temporary = final.parent / name
         try:
-            temporary.touch(0o777 if executable else 0o666)
-            _copy_permissions(final, temporary)
+            if executable or final.exists():
+                temporary.touch(0o777 if executable else 0o666)
+                _copy_permissions(final, temporary)
             yield temporary
             if not (final.exists() and filecmp.cmp(final, temporary, shallow=False)):
                 _require_replaceable(path, kind)
