@@ -4,6 +4,7 @@ import os
 import shlex
 import socket
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -64,24 +65,81 @@ def test_a_foreign_artifact_is_emulated_and_says_so(tmp_path, capsys, monkeypatc
     assert "install qemu-user" in capsys.readouterr().err
 
 
-def test_a_board_s_facts_are_read_from_its_files(tmp_path, monkeypatch):
-    """QEMU looks for absolute paths under QEMU_LD_PREFIX first."""
-    require("qemu-aarch64")
-    files = {
-        "sys/firmware/devicetree/base/model": 'Raspberry Pi 4 "B"\0',
-        "sys/devices/system/cpu/cpu0/cpufreq/scaling_governor": "ondemand\n",
-        "sys/devices/system/cpu/cpu0/cpufreq/scaling_cur_freq": "1500000\n",
-        "sys/class/thermal/thermal_zone0/temp": "61322\n",
-        "sys/devices/platform/soc/soc:firmware/get_throttled": "50005\n",
+PI_FLAGS = "devices/platform/soc/soc:firmware/get_throttled"
+PI_5_FLAGS = "devices/platform/soc@107c000000/soc@107c000000:firmware/get_throttled"
+INTEL_COUNT = "devices/system/cpu/cpu0/thermal_throttle/core_throttle_count"
+
+
+def zones(*readings):
+    return {
+        f"class/thermal/thermal_zone{number}/{name}": f"{value}\n"
+        for number, reading in enumerate(readings)
+        for name, value in zip(("type", "temp"), reading, strict=True)
     }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+
+
+@pytest.fixture
+def device_with(tmp_path, monkeypatch):
+    """The facts that `bench` finds in a mock /sys. QEMU looks for absolute paths under QEMU_LD_PREFIX first."""
+    require("qemu-aarch64")
     monkeypatch.setenv("QEMU_LD_PREFIX", str(tmp_path))
-    result = benchmark(compiled(CLASSIFIER, "pi4"), runs=3)
-    assert result["emulated"] is True
-    facts = [result["device"][key] for key in ("board", "governor", "clock_mhz", "temperature_c", "throttled")]
-    assert facts == ['Raspberry Pi 4 "B"', "ondemand", 1500, 61.3, True]
+
+    def device(files):
+        clock = {"devices/system/cpu/cpu0/cpufreq/scaling_cur_freq": "1500000\n"}
+        for name, text in (zones(*[("unused", 0)] * 10) | clock | files).items():
+            (path := tmp_path / "sys" / name).parent.mkdir(parents=True, exist_ok=True)
+            if not path.is_fifo():
+                path.write_text(text)
+        return benchmark(compiled(CLASSIFIER, "pi4"), runs=3)["device"]
+
+    return device
+
+
+def test_a_board_s_facts_are_read_from_its_files(device_with):
+    files = {
+        "firmware/devicetree/base/model": 'Raspberry Pi 4 "B"\0',
+        "devices/system/cpu/cpu0/cpufreq/scaling_governor": "ondemand\n",
+        PI_FLAGS: "0\n",
+    }
+    device = device_with(files | zones(("cpu-thermal", 61322)))
+    facts = [device[key] for key in ("board", "governor", "clock_mhz", "temperature_c", "throttled")]
+    assert facts == ['Raspberry Pi 4 "B"', "ondemand", 1500, 61.3, False]
+
+
+@pytest.mark.parametrize(
+    ("readings", "temperature"),
+    [
+        ([("AO-therm", 50000), ("CPU-therm", 41500), ("GPU-therm", 43000), ("PMIC-Die", 100000)], 41.5),
+        ([("BCPU-therm", 40000), ("MCPU-therm", 44000)], 44),
+        ([("acpitz", 27800), ("iwlwifi_1", 60000), ("x86_pkg_temp", 55000)], 55),
+        ([("acpitz", 27800)], None),
+    ],
+)
+def test_the_temperature_is_the_processor_s(device_with, readings, temperature):
+    assert device_with(zones(*readings))["temperature_c"] == temperature
+
+
+def test_a_pi_s_late_and_passing_flags_count_and_void_the_clock(device_with, tmp_path):
+    """The flags appear when the timed calls are over, and are cleared before the program ends."""
+    flags = tmp_path / "sys" / PI_5_FLAGS
+
+    def kernel():
+        temperature.write_text("80000\n")  # a FIFO, so this returns when the timed calls have ended
+        for text in ("e0008\n", "0\n"):
+            flags.with_suffix(".new").write_text(text)
+            flags.with_suffix(".new").replace(flags)
+            time.sleep(1.2)
+
+    temperature = tmp_path / "sys/class/thermal/thermal_zone0/temp"
+    temperature.parent.mkdir(parents=True)
+    os.mkfifo(temperature)
+    threading.Thread(target=kernel, daemon=True).start()
+    device = device_with(zones(("cpu-thermal", 0)) | {PI_5_FLAGS: "0\n"})
+    assert [device[key] for key in ("temperature_c", "throttled", "clock_mhz")] == [80, True, None]
+
+
+def test_throttling_before_the_benchmark_does_not_count(device_with):
+    assert device_with({INTEL_COUNT: "17\n"})["throttled"] is False
 
 
 @pytest.fixture
@@ -111,7 +169,7 @@ def board(tmp_path, monkeypatch):
         f"Host absent\nPort {closed.getsockname()[1]}\n"
         f"Host *\nHostName 127.0.0.1\nPort {port}\nUser {getpass.getuser()}\n"
         f"IdentityFile {tmp_path}/user\nIdentitiesOnly yes\nIdentityAgent none\nUserKnownHostsFile {tmp_path}/known\n"
-        "BatchMode yes\n"
+        "BatchMode yes\nRemoteCommand echo login\nRequestTTY force\nPermitLocalCommand yes\nLocalCommand false\n"
     )
     (tmp_path / "ssh").write_text(f'#!/bin/sh\nexec {shlex.join([client, "-F", f"{tmp_path}/ssh_config"])} "$@"\n')
     (tmp_path / "ssh").chmod(0o755)

@@ -14,7 +14,11 @@ from poem_runtime.format.manifest import Manifest
 
 # ssh may itself put the name into a ProxyCommand, so quoting it here would not be enough.
 HOST = re.compile(r"[\w\[:][\w.@:%+/\[\]-]*")
-OPTIONS = ("-T", "-o", "ConnectTimeout=10", "-o", "ServerAliveInterval=5", "-o", "ServerAliveCountMax=3")
+OPTIONS = (
+    *("-oConnectTimeout=10", "-oServerAliveInterval=5", "-oServerAliveCountMax=3"),
+    # What a user's configuration sets up for logging in would replace our command, garble its output or fail it.
+    *("-T", "-x", "-oRemoteCommand=none", "-oPermitLocalCommand=no", "-oClearAllForwardings=yes"),
+)
 # The kernels that can start each architecture's static program, as `uname -m` names them.
 KERNELS = {"x86_64": "x86_64", "aarch64": "aarch64", "armv7": "armv7l|armv8l|aarch64"}
 SSH_FAILED, WRONG_MACHINE = 255, 97

@@ -8,7 +8,7 @@
 #include "sort.h"
 
 enum { WARM_UP_MS = 100, TIMING_MS = 1000, PROFILE_MS = 500, MIN_RUNS = 3, MAX_RUNS = 20000 };
-enum { KERNEL_COUNT = COUNT_OF(KERNELS) };
+enum { KERNEL_COUNT = COUNT_OF(KERNELS), WATCH_MS = 500, FIRMWARE_LAG_MS = 2100 };
 
 static double now_ms(void) {
     enum { CLOCK_MONOTONIC = 1 };
@@ -101,85 +101,69 @@ static void profile_kernels(workload work, profile *times) {
     for (int32_t kernel = 0; kernel < KERNEL_COUNT; kernel++) times->spent[kernel] *= total_ms / calls / total_ticks;
 }
 
-typedef struct {
-    int32_t runs;
-    double first, min, median, p99, per_second, peak_bytes;
-    board machine;
-} timing;
-
-static timing time_network(workload *work, int32_t wanted_runs) {
-    timing result = {.first = time_call(work)};
-    for (double spent = result.first; spent < WARM_UP_MS;) spent += time_call(work);
-    int32_t limit = wanted_runs ? wanted_runs : MAX_RUNS, runs = 0;
-    keyed *times = allocate(limit * sizeof(keyed));
-    double total = 0;
-    while (runs < limit && (wanted_runs || runs < MIN_RUNS || total < TIMING_MS))
-        total += times[runs++].key = time_call(work);
-    /* Read at once, while the core is still hot and at its working clock. */
-    result.machine = read_board();
+/* Time calls for a second, or `wanted` of them. Gives their number, and the times in rising order. */
+static int32_t time_calls(workload *work, int32_t wanted, keyed *times, double *total) {
+    int32_t runs = 0;
+    for (double watched = 0; wanted ? runs < wanted : runs < MAX_RUNS && (runs < MIN_RUNS || *total < TIMING_MS);) {
+        *total += times[runs++].key = time_call(work);
+        if (*total > watched + WATCH_MS) watched = *total, throttle_count();
+    }
     sort(times, runs);
-    result.runs = runs;
-    result.min = times[0].key;
-    result.median = (times[(runs - 1) / 2].key + times[runs / 2].key) / 2;
-    result.p99 = times[(runs * 99 + 99) / 100 - 1].key;
-    result.per_second = 1000.0 * runs / total;
-    result.peak_bytes = peak_memory_bytes();
-    return result;
+    return runs;
 }
 
-static void print_json(const options *given, const workload *work, const timing *result, const profile *times) {
-    const board *machine = &result->machine;
-    say("{\"artifact\": %j, \"target\": %j, \"schedule\": %j, \"points\": %d, \"threads\": %d, \"runs\": %d, ",
-        ARTIFACT_ID, TARGET, poem_model_schedule(work->context), work->input.points, given->threads, result->runs);
-    say("\"clouds\": %j, \"emulated\": %b, \"warmup_ms\": %6, ", given->file_count ? "given" : "generated", emulated(),
-        result->first);
-    say("\"latency_ms\": {\"min\": %6, \"median\": %6, \"p99\": %6}, \"clouds_per_second\": %3, ", result->min,
-        result->median, result->p99, result->per_second);
-    if (result->peak_bytes > 0) say("\"peak_memory_bytes\": %z, ", (size_t)(result->peak_bytes / 1024) * 1024);
-    else say("\"peak_memory_bytes\": null, ");
-    say("\"workspace_bytes\": %z, ", poem_model_workspace_size(work->input.points, given->threads));
-    say("\"device\": {\"architecture\": %j, \"board\": %j, \"cpu\": %j, \"governor\": %j, ", ARCHITECTURE,
-        machine->board, machine->cpu, machine->governor);
-    say("\"clock_mhz\": %0, \"temperature_c\": %1, \"throttled\": %b}", machine->clock_mhz, machine->temperature_c,
-        machine->throttled);
-    for (int32_t at = 0; given->profile && at < KERNEL_COUNT; at++)
-        say("%s{\"kernel\": %j, \"layer\": %j, \"ms\": %6}%s", at ? ", " : ", \"profile\": [", KERNELS[at].name,
-            KERNELS[at].layer, times->spent[at], at + 1 == KERNEL_COUNT ? "]" : "");
-    say("}\n");
-}
-
-static void print_text(const options *given, const workload *work, const timing *result, const profile *times) {
-    const board *machine = &result->machine;
-    if (emulated()) say("EMULATED: these times say nothing about a real board\n");
-    say("artifact     %s, %s kernels\n", TARGET, poem_model_schedule(work->context));
-    say("workload     %d runs on %s clouds of %d points\n", result->runs, given->file_count ? "given" : "generated",
-        work->input.points);
-    say("threads      %d\nfirst call   %3 ms\n", given->threads, result->first);
-    say("latency      min %3, median %3, p99 %3 ms\n", result->min, result->median, result->p99);
-    say("throughput   %1 clouds/s\n", result->per_second);
-    if (result->peak_bytes > 0) say("peak memory  %2 MB\n", result->peak_bytes / 1e6);
-    if (machine->board) say("board        %s\n", machine->board);
-    if (machine->cpu) say("cpu          %s\n", machine->cpu);
-    if (machine->governor) say("governor     %s\n", machine->governor);
-    if (machine->clock_mhz > 0) say("clock        %0 MHz\n", machine->clock_mhz);
-    if (machine->temperature_c > 0) say("temperature  %1 C\n", machine->temperature_c);
-    if (machine->throttled >= 0) say("throttled    %s\n", machine->throttled ? "yes, since boot" : "no");
-    if (given->profile) say("\nms on one thread, by kernel\n");
-    for (int32_t at = 0; given->profile && at < KERNEL_COUNT; at++)
-        say("%4  %s  %s\n", times->spent[at], KERNELS[at].layer, KERNELS[at].name);
-}
+/* One fact, as part of the JSON document or as text, which leaves out what is not `known`. */
+#define SHOW(known, as_json, as_text, ...) say(given->json ? (as_json) : (known) ? as_text : "", __VA_ARGS__)
 
 static int bench(const options *given) {
-    static profile times;
     if (given->file_count > 1) FAIL("bench takes at most one file of clouds");
     if (given->file_count && given->points) FAIL("give --points or a file of clouds, not both");
-    workload work = {0};
-    work.input = given->file_count ? network_input(given->files[0])
-                                   : generated_clouds(given->points ? given->points : POEM_MODEL_POINTS);
+    workload work = {.input = given->file_count ? network_input(given->files[0])
+                                                : generated_clouds(given->points ?: POEM_MODEL_POINTS)};
     work.context = open_context(work.input.points, given->threads);
     work.output = allocate(output_size(work.input.points));
-    timing result = time_network(&work, given->runs);
-    if (given->profile) profile_kernels(work, &times);
-    (given->json ? print_json : print_text)(given, &work, &result, &times);
+    double count_before = throttle_count(), first = time_call(&work), total = 0;
+    for (double spent = first; spent < WARM_UP_MS;) spent += time_call(&work);
+    keyed *times = allocate((given->runs ?: MAX_RUNS) * sizeof(keyed));
+    int32_t runs = time_calls(&work, given->runs, times, &total);
+    /* Read at once, while the core is still hot and at its working clock. */
+    double clock = clock_mhz(), temperature = temperature_c(), peak = peak_memory_bytes();
+    /* A Pi's flags for the last calls come late. Its firmware lowers the clock without the kernel's knowledge. */
+    bool has_firmware = firmware_flags();
+    for (double start = now_ms(); has_firmware && now_ms() - start < FIRMWARE_LAG_MS; throttle_count())
+        for (double spent = 0; spent < WATCH_MS;) spent += time_call(&work);
+    int throttled = count_before >= 0 ? throttle_count() > count_before : -1;
+    if (has_firmware && throttled) clock = __builtin_nan("");
+    const char *board = read_fact("/sys/firmware/devicetree/base/model", NULL), *cpu = cpu_name();
+    const char *governor = read_fact(FIRST_CPU "cpufreq/scaling_governor", NULL);
+
+    SHOW(emulated(), "{\"emulated\": %b", "EMULATED: these times say nothing about a real board\n", emulated());
+    SHOW(true, ", \"target\": %j, \"schedule\": %j, \"artifact\": %j", "artifact     %s, %s kernels\n", TARGET,
+         poem_model_schedule(work.context), ARTIFACT_ID);
+    SHOW(true, ", \"runs\": %d, \"clouds\": %j, \"points\": %d", "workload     %d runs on %s clouds of %d points\n",
+         runs, given->file_count ? "given" : "generated", work.input.points);
+    SHOW(true, ", \"threads\": %d, \"warmup_ms\": %6", "threads      %d\nfirst call   %3 ms\n", given->threads, first);
+    SHOW(true, ", \"latency_ms\": {\"min\": %6, \"median\": %6, \"p99\": %6}",
+         "latency      min %3, median %3, p99 %3 ms\n", times[0].key,
+         (times[(runs - 1) / 2].key + times[runs / 2].key) / 2, times[(runs * 99 + 99) / 100 - 1].key);
+    SHOW(true, ", \"clouds_per_second\": %3", "throughput   %1 clouds/s\n", 1000.0 * runs / total);
+    SHOW(false, peak > 0 ? ", \"peak_memory_bytes\": %z" : ", \"peak_memory_bytes\": null", "", (size_t)peak);
+    SHOW(peak > 0, "", "peak memory  %2 MB\n", peak / 1e6);
+    SHOW(false, ", \"workspace_bytes\": %z", "", poem_model_workspace_size(work.input.points, given->threads));
+    SHOW(board, ", \"device\": {\"board\": %j, \"architecture\": %j", "board        %s\n", board, ARCHITECTURE);
+    SHOW(cpu, ", \"cpu\": %j", "cpu          %s\n", cpu);
+    SHOW(governor, ", \"governor\": %j", "governor     %s\n", governor);
+    SHOW(clock > 0, ", \"clock_mhz\": %0", "clock        %0 MHz\n", clock);
+    SHOW(temperature > 0, ", \"temperature_c\": %1", "temperature  %1 C\n", temperature);
+    SHOW(throttled >= 0, ", \"throttled\": %b}", throttled ? "throttled    yes\n" : "throttled    no\n", throttled);
+
+    static profile probed;
+    if (given->profile) profile_kernels(work, &probed);
+    for (int32_t at = 0; given->profile && at < KERNEL_COUNT; at++) {
+        say(given->json ? (at ? ", " : ", \"profile\": [") : at ? "" : "\nms on one thread, by kernel\n");
+        SHOW(true, "{\"ms\": %6, \"layer\": %j, \"kernel\": %j}", "%4  %s  %s\n", probed.spent[at], KERNELS[at].layer,
+             KERNELS[at].name);
+    }
+    if (given->json) say(given->profile ? "]}\n" : "}\n");
     return 0;
 }

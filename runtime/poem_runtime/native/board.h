@@ -1,13 +1,7 @@
-/* What Linux tells about the machine. A fact that it does not expose is NULL, NaN or -1. */
+/* What Linux tells about the machine. A fact that it does not expose is NULL or NaN. */
 #pragma once
 
 #include "text.h"
-
-typedef struct {
-    const char *board, *cpu, *governor;
-    double clock_mhz, temperature_c;
-    int throttled;
-} board;
 
 #define FIRST_CPU "/sys/devices/system/cpu/cpu0/"
 
@@ -43,11 +37,37 @@ static const char *cpu_name(void) {
     return read_fact("/proc/cpuinfo", "model name");
 }
 
-/* Whether the clock has been held down since boot: a Pi's firmware flags, or an Intel core's count of events. */
-static int throttled(void) {
+/* The hottest zone whose type names the processor. The first zone is another sensor on a Jetson Nano and on a PC. */
+static double temperature_c(void) {
+    char type[] = "/sys/class/thermal/thermal_zone0/type", temp[] = "/sys/class/thermal/thermal_zone0/temp";
+    double hottest = -1;
+    for (char zone = '0'; zone <= '9'; zone++) {
+        type[sizeof type - sizeof "0/type"] = temp[sizeof temp - sizeof "0/temp"] = zone;
+        const char *name = read_fact(type, NULL);
+        if (!after(name, "cpu") && !after(name, "CPU") && !after(name, "x86_pkg") && !after(name, "bcm2835")) continue;
+        double reading = read_quantity(temp, NULL);
+        hottest = MAX(reading, hottest);
+    }
+    return hottest < 0 ? __builtin_nan("") : hottest / 1000;
+}
+
+/* What held a Pi's clock down in the kernel's last period of 2 s, as hexadecimal flags. The second path is a Pi 5's. */
+static const char *firmware_flags(void) {
     const char *flags = read_fact("/sys/devices/platform/soc/soc:firmware/get_throttled", NULL);
-    if (!flags) flags = read_fact(FIRST_CPU "thermal_throttle/core_throttle_count", NULL);
-    return flags ? !same_text(flags, "0") : -1;
+    return flags ?: read_fact("/sys/devices/platform/soc@107c000000/soc@107c000000:firmware/get_throttled", NULL);
+}
+
+/* A number that rises when the clock is held down: an Intel core's own, or the calls that found a Pi's flags set. */
+static double throttle_count(void) {
+    static int32_t flagged;
+    const char *flags = firmware_flags();
+    if (flags) return flagged += !same_text(flags, "0");
+    return read_quantity(FIRST_CPU "thermal_throttle/core_throttle_count", NULL);
+}
+
+static double clock_mhz(void) {
+    double asked_for = read_quantity(FIRST_CPU "cpufreq/scaling_cur_freq", NULL) / 1000;
+    return asked_for > 0 ? asked_for : read_quantity("/proc/cpuinfo", "cpu MHz");
 }
 
 /* QEMU shows its guest the guest's own path as /proc/self/exe, but passes any other spelling on to the kernel. */
@@ -58,19 +78,8 @@ static bool emulated(void) {
     return !same_text(claimed, real);
 }
 
-static board read_board(void) {
-    double clock_mhz = read_quantity(FIRST_CPU "cpufreq/scaling_cur_freq", NULL) / 1000;
-    return (board){
-        .board = read_fact("/sys/firmware/devicetree/base/model", NULL),
-        .cpu = cpu_name(),
-        .governor = read_fact(FIRST_CPU "cpufreq/scaling_governor", NULL),
-        .clock_mhz = clock_mhz > 0 ? clock_mhz : read_quantity("/proc/cpuinfo", "cpu MHz"),
-        .temperature_c = read_quantity("/sys/class/thermal/thermal_zone0/temp", NULL) / 1000,
-        .throttled = throttled(),
-    };
-}
-
 static double peak_memory_bytes(void) {
     double peak = read_quantity("/proc/self/status", "VmHWM");
-    return 1024 * (peak > 0 ? peak : read_quantity("/proc/self/status", "VmRSS"));
+    if (!(peak > 0)) peak = read_quantity("/proc/self/status", "VmRSS");
+    return peak > 0 ? 1024 * peak : 0;
 }

@@ -24,6 +24,7 @@ enum {
     SYS_LSEEK = BY_ARCHITECTURE(8, 62, 19),
     SYS_MMAP = BY_ARCHITECTURE(9, 222, 192),
     SYS_MUNMAP = BY_ARCHITECTURE(11, 215, 91),
+    SYS_SIGPROCMASK = BY_ARCHITECTURE(14, 135, 175),
     SYS_SCHED_YIELD = BY_ARCHITECTURE(24, 124, 158),
     SYS_GETPID = BY_ARCHITECTURE(39, 172, 20),
     SYS_FUTEX = BY_ARCHITECTURE(202, 98, 240),
@@ -32,7 +33,7 @@ enum {
     SYS_OPENAT = BY_ARCHITECTURE(257, 56, 322),
     SYS_READLINKAT = BY_ARCHITECTURE(267, 78, 332),
 };
-enum { AT_FDCWD = -100, O_CLOEXEC = 0x80000, READ_WRITE = 3, MAP_PRIVATE = 2, MAP_ANONYMOUS = 0x20 };
+enum { AT_FDCWD = -100, READ_WRITE = 3, MAP_PRIVATE = 2, MAP_ANONYMOUS = 0x20 };
 
 #define COUNT_OF(array) ((int32_t)(sizeof(array) / sizeof *(array)))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -69,7 +70,8 @@ static inline void *map(size_t size, long file) {
 static inline void unmap(void *address, size_t size) { system_call(SYS_MUNMAP, (long)address, size, 0, 0, 0); }
 
 static inline long open_file(const char *path) {
-    return system_call(SYS_OPENAT, AT_FDCWD, (long)path, O_CLOEXEC, 0, 0);
+    enum { O_CLOEXEC = 0x80000, O_LARGEFILE = BY_ARCHITECTURE(0, 0, 0x20000) }; /* 64-bit kernels imply the second */
+    return system_call(SYS_OPENAT, AT_FDCWD, (long)path, O_CLOEXEC | O_LARGEFILE, 0, 0);
 }
 
 static inline void close_file(long file) { system_call(SYS_CLOSE, file, 0, 0, 0, 0); }
