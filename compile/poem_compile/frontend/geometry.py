@@ -53,11 +53,14 @@ def _grouped(build: GraphWriter, features: Tensor, index: Tensor) -> Tensor:
     return Tensor(value, (*index.outer, ()), numbered((*index.channels.shape, channels)), features.kind)
 
 
-@handles("FarthestPoints", domains=[DOMAIN])
+@handles("FarthestPoints", "FarthestOfFirst", domains=[DOMAIN])
 def farthest_points(build: GraphWriter, call: OnnxCall) -> Operand:
     xyz, count = _table(build, call, 0), _count(call)
+    given = {"among": int(call.attribute("among"))} if call.node.op_type == "FarthestOfFirst" else {}
+    if given.get("among", 0) < 0:
+        raise Unsupported(f"it samples among the first {given['among']} points")
     build.begin_layer()
-    index = build.emit("FarthestPoints", [xyz.value], (count,), 1, rows.INDEX)
+    index = build.emit("FarthestPoints", [xyz.value], (count,), 1, rows.INDEX, **given)
     return Tensor(index, (xyz.outer[0], (Factor("rows", count),)), numbered((1, 1)), "whole")
 
 
