@@ -9,7 +9,7 @@ from scipy.spatial import cKDTree
 
 from poem_models.data import load
 from poem_runtime import read_cloud
-from poem_runtime.preparation.preprocess import normalise, resample_indices
+from poem_runtime.preparation.preprocess import normalise
 
 COUNT = 64
 FOLDER = Path(os.environ["POEM_DATA"]) if os.environ.get("POEM_DATA") else None
@@ -37,7 +37,7 @@ def clouds(name: str = "modelnet40", points: int = 1024, count: int = COUNT) -> 
 def resized(cloud: np.ndarray, points: int) -> np.ndarray:
     """A subset, or more points on the same surface. Plain repeats would be free for a max-pool, and so flatter us."""
     if points <= len(cloud):
-        return cloud[resample_indices(len(cloud), points)]
+        return cloud[np.random.default_rng(0).permutation(len(cloud))[:points]]
     random, extra = np.random.default_rng(0), points - len(cloud)
     _, near = cKDTree(cloud).query(cloud, 8)
     corners = near[random.integers(len(cloud), size=(extra, 1)), random.integers(8, size=(extra, 3))]

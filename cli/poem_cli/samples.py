@@ -1,11 +1,11 @@
 """Clouds for `verify` and `bench`, ready for the network."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from poem_runtime.errors import PoemError
-from poem_runtime.format.description import Description
 from poem_runtime.format.manifest import Manifest
 from poem_runtime.preparation.preprocess import to_frame
 
@@ -26,18 +26,19 @@ def sample_clouds(
         chosen = _spread(len(clouds), count)
         clouds = clouds[chosen]
     else:
-        from poem_models.data import load
+        from poem_models import data as data_sets
 
-        description = manifest.description or Description()
-        steps = description.preprocessing
+        description = manifest.effective_description
+        steps = replace(description.preprocessing, points=points)
         if data is None:
-            split = load("shapes", points=points)
+            split = data_sets.load("shapes", points=points)
+            labels, chosen = split.labels, _spread(len(split), count)
+            clouds = _widened(split.points[chosen], manifest)
         else:
-            split = load(
-                data, None, points, description.task, channels=steps.channels, normalisation=steps.normalisation
-            )
-        labels, chosen = split.labels, _spread(len(split), count)
-        clouds = to_frame(split.points[chosen], steps) if data else _widened(split.points[chosen], manifest)
+            scans = data_sets.open_scans(data, None, description.task, steps)
+            labels, chosen = scans.labels, _spread(len(scans), count)
+            with data_sets.reading(data):
+                clouds = to_frame(scans.select(chosen).prepared(steps, None, manifest.input_channels).points, steps)
     if clouds.shape[2] != manifest.input_channels:
         raise PoemError(f"{data}: the network takes {manifest.input_channels} numbers a point, not {clouds.shape[2]}")
     return clouds, labels[chosen] % (manifest.categories or 1) if manifest.takes_category else None

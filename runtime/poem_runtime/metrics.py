@@ -6,6 +6,9 @@ import numpy as np
 
 from poem_runtime.format.description import Description
 
+# The labels of each cloud's points. Clouds may differ in size.
+PerPoint = np.ndarray | Sequence[np.ndarray]
+
 
 def accuracy(predicted: np.ndarray, truth: np.ndarray) -> float:
     return float(np.mean(predicted == truth))
@@ -25,7 +28,7 @@ def choose_parts(logits: np.ndarray, categories: np.ndarray | None, part_offsets
 
 
 def part_miou(
-    predicted: np.ndarray, truth: np.ndarray, categories: np.ndarray, part_offsets: Sequence[int]
+    predicted: PerPoint, truth: PerPoint, categories: np.ndarray, part_offsets: Sequence[int]
 ) -> tuple[float, float]:
     """Instance and class mIoU by ShapeNetPart's protocol: a part absent from both truth and prediction scores 1."""
     scores = np.empty(len(truth))
@@ -36,25 +39,27 @@ def part_miou(
     return float(scores.mean()), _mean_of_group_means(scores, categories)
 
 
-def scene_miou(predicted: np.ndarray, truth: np.ndarray) -> tuple[float, float]:
+def scene_miou(predicted: PerPoint, truth: PerPoint) -> tuple[float, float]:
     """The mean of each cloud's mIoU, and the mIoU of all points together. Only labels that occur count."""
 
     def miou(guess: np.ndarray, actual: np.ndarray) -> float:
         overlap, union = _overlap_and_union(guess, actual, 1 + int(max(guess.max(), actual.max())))
         return float(np.mean(overlap[union > 0] / union[union > 0]))
 
-    return float(np.mean(list(map(miou, predicted, truth)))), miou(predicted.ravel(), truth.ravel())
+    return float(np.mean(list(map(miou, predicted, truth)))), miou(np.concatenate(predicted), np.concatenate(truth))
 
 
 def score(
-    predicted: np.ndarray, labels: np.ndarray, parts: np.ndarray | None, description: Description
+    predicted: PerPoint, labels: np.ndarray, parts: PerPoint | None, description: Description
 ) -> dict[str, float]:
     """Every score that suits the task. `labels` and `parts` are those of a data set's split."""
     if parts is None:
+        predicted = np.asarray(predicted)
         return {"accuracy": accuracy(predicted, labels), "class_accuracy": class_accuracy(predicted, labels)}
     offsets = description.part_offsets
     instance, by_class = part_miou(predicted, parts, labels, offsets) if offsets else scene_miou(predicted, parts)
-    return {"accuracy": accuracy(predicted, parts), "instance_miou": instance, "class_miou": by_class}
+    overall = accuracy(np.concatenate(predicted), np.concatenate(parts))
+    return {"accuracy": overall, "instance_miou": instance, "class_miou": by_class}
 
 
 def _overlap_and_union(predicted: np.ndarray, truth: np.ndarray, labels: int) -> tuple[np.ndarray, np.ndarray]:

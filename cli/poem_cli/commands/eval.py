@@ -11,6 +11,7 @@ SCORES = {
     "class_accuracy": "mean class accuracy",
     "instance_miou": "instance mIoU",
     "class_miou": "class mIoU",
+    "unknown": "unknown",
 }
 
 

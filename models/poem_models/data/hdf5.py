@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from poem_models.data import shapenet
-from poem_models.data.source import SPLIT_WORDS, Source, check_size, describe, numbered, pick_channels, uniform
-from poem_models.data.split import Split
+from poem_models.data.scans import Scans, check_size
+from poem_models.data.source import SPLIT_WORDS, Source, describe, numbered, pick_channels, uniform
 from poem_runtime.errors import PoemError
 from poem_runtime.format.description import Preprocessing
 
@@ -41,7 +41,7 @@ def find(path: Path) -> Source | None:
 def _source(folder: Path, files: dict[str, list[Path]], named_split: str | None) -> Source:
     every_file = [file for shards in files.values() for file in shards]
 
-    def read(split: str, wanted: Preprocessing) -> Split:
+    def read(split: str, wanted: Preprocessing) -> Scans:
         def joined(*keys: str) -> np.ndarray | None:
             shards = [_array(file, keys) for file in files[split]]
             return None if any(shard is None for shard in shards) else np.concatenate(shards)  # type: ignore[arg-type]
@@ -55,7 +55,7 @@ def _source(folder: Path, files: dict[str, list[Path]], named_split: str | None)
         points = pick_channels(points, () if normals is None else ("normals",), wanted.channels)
         name = folder.resolve().name
         description = describe(name, _class_names(folder, every_file), "y") if parts is None else shapenet.DESCRIPTION
-        return uniform(points, labels.ravel(), parts, description, wanted)
+        return uniform(points, labels.ravel(), parts, description)
 
     return Source(tuple(files), read, named_split)
 

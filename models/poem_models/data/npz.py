@@ -2,13 +2,14 @@
 
 import re
 import zipfile
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 
 import numpy as np
 
-from poem_models.data.source import SPLIT_WORDS, Source, check_size, describe, numbered, pick_channels, uniform
-from poem_models.data.split import Split
+from poem_models.data.scans import Scans, check_size
+from poem_models.data.source import SPLIT_WORDS, Source, describe, numbered, pick_channels, uniform
 from poem_runtime.errors import PoemError
 from poem_runtime.format.description import CHANNEL_WIDTHS, Description, Preprocessing, require_choice
 
@@ -32,7 +33,7 @@ def find(path: Path) -> Source | None:
 
 
 def _source(name: str, files: dict[str, Path], named_split: str | None) -> Source:
-    def read(split: str, wanted: Preprocessing) -> Split:
+    def read(split: str, wanted: Preprocessing) -> Scans:
         with _open(files[split]) as arrays:
             points = pick_channels(arrays["points"], _channels(arrays), wanted.channels)
             parts = arrays.get("parts")
@@ -47,10 +48,15 @@ def _source(name: str, files: dict[str, Path], named_split: str | None) -> Sourc
             offsets = arrays["part_offsets"].tolist() if parts is not None and not is_scenes else None
             # ShapeNet's models stand along y.
             up = str(arrays["up"]) if "up" in arrays else "y" if "shapenet" in name.lower() else "z"
+            sizes, units = _per_cloud(arrays, "num_points", len(points)), _per_cloud(arrays, "radius", len(points))
+            if units is not None and points.dtype.kind == "i":
+                units = units / np.iinfo(points.dtype).max
+            states_up = "up" in arrays or up != "z"
         description = describe(name, names, up, offsets)
         if is_scenes:
             description = Description(name, "segment", description.labels, preprocessing=description.preprocessing)
-        return uniform(points, labels, parts, description, wanted)
+        scans = uniform(points, labels, parts, description, sizes, units)
+        return replace(scans, up=up if states_up else None, scanned=sizes is not None)
 
     with _open(files[named_split] if named_split else next(iter(files.values()))) as arrays:
         return Source(tuple(files), read, named_split, _channels(arrays))
@@ -78,6 +84,15 @@ def _channels(arrays: np.lib.npyio.NpzFile) -> tuple[str, ...]:
     for channel in channels:
         require_choice("channel", channel, tuple(CHANNEL_WIDTHS))
     return channels
+
+
+def _per_cloud(arrays: np.lib.npyio.NpzFile, key: str, clouds: int) -> np.ndarray | None:
+    if key not in arrays:
+        return None
+    values = arrays[key].astype(np.float64).ravel()
+    if len(values) != clouds or not (np.isfinite(values) & (values > 0)).all():
+        raise PoemError(f"expected {key!r} to hold a positive number for each of {clouds:,} clouds")
+    return values
 
 
 def _numbers(file: Path, key: str) -> list[str]:

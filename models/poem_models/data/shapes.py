@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from poem_models.data.scans import Scans
 from poem_models.data.source import Source, describe, uniform
-from poem_models.data.split import Split
 from poem_runtime.errors import PoemError
 from poem_runtime.format.description import Preprocessing
 from poem_runtime.preparation.rotations import random_rotations
@@ -51,7 +51,7 @@ PROFILES: dict[str, Profile] = {
 SQUARE_SECTIONS = ("box",)
 
 
-def _generate(split: str, wanted: Preprocessing) -> Split:
+def _generate(split: str, wanted: Preprocessing) -> Scans:
     if wanted.channels:
         raise PoemError(f"the generated shapes have no {wanted.channels[0]}")
     rng = np.random.default_rng(list(CLOUDS_PER_CLASS).index(split))
@@ -70,7 +70,7 @@ def _generate(split: str, wanted: Preprocessing) -> Split:
         points[cloud] = solid @ headings[cloud] + rng.normal(0, 0.01, solid.shape)
         parts[cloud] = 2 * label + second_part
     description = describe("shapes", names, part_offsets=list(range(0, 2 * len(names) + 1, 2)))
-    return uniform(points, labels, parts, description, wanted)
+    return uniform(points, labels, parts, description)
 
 
 SHAPES = Source(tuple(CLOUDS_PER_CLASS), _generate)

@@ -1,17 +1,16 @@
-"""What every data-set layout provides, and the step that makes its clouds uniform."""
+"""What every data-set layout provides, and the steps that layouts of equally sized clouds share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from poem_models.data.split import Split
+from poem_models.data.scans import Recorded, Scans
+from poem_runtime.clouds import Cloud
 from poem_runtime.errors import PoemError
 from poem_runtime.format.description import CHANNEL_WIDTHS, Description, Preprocessing
-from poem_runtime.preparation.preprocess import normalise, resample_indices
 
-CLOUDS_AT_ONCE = 256
-MAX_SPLIT_POINTS = 1_000_000_000
 SPLIT_WORDS = {
     "train": "train",
     "training": "train",
@@ -28,36 +27,34 @@ class Source:
     """A data set as found on disk. `read` takes one of `splits` and the point count and channels that are wanted."""
 
     splits: tuple[str, ...]
-    read: Callable[[str, Preprocessing], Split]
+    read: Callable[[str, Preprocessing], Scans]
     named_split: str | None = None  # set when the user's path is one split's file
     channels: tuple[str, ...] = ()  # those used unless others are asked for
 
 
 def uniform(
-    points: np.ndarray, labels: np.ndarray, parts: np.ndarray | None, description: Description, wanted: Preprocessing
-) -> Split:
-    """Resample and normalise equally sized clouds just as `predict` does."""
+    points: np.ndarray,
+    labels: np.ndarray,
+    parts: np.ndarray | None,
+    description: Description,
+    sizes: np.ndarray | None = None,
+    units: np.ndarray | None = None,
+) -> Scans:
+    """Clouds in one array. Each may have only its first `sizes` points, and coordinates in multiples of `units`."""
     _check(points, labels, parts, description)
-    chosen = resample_indices(points.shape[1], wanted.points)
-    check_size(len(points), wanted.points)
-    result = np.empty((len(points), wanted.points, points.shape[2]), np.float32)
-    for first in range(0, len(points), CLOUDS_AT_ONCE):
-        batch = slice(first, first + CLOUDS_AT_ONCE)
-        result[batch] = normalise(points[batch][:, chosen], wanted.normalisation)
-    return assemble(result, labels, None if parts is None else parts[:, chosen], description, wanted)
+
+    def read(position: int) -> tuple[Cloud, np.ndarray | None]:
+        rows = position, slice(None if sizes is None else int(sizes[position]))
+        xyz = points[rows][:, :3] * np.float64(1 if units is None else units[position])
+        return Cloud(xyz.astype(np.float64, copy=False), extra=points[rows][:, 3:]), None if parts is None else parts[rows]
+
+    clouds = [Recorded(f"cloud {position}", partial(read, position)) for position in range(len(points))]
+    return Scans(clouds, labels.astype(np.int64), description, stated_up(description))
 
 
-def assemble(
-    points: np.ndarray, labels: np.ndarray, parts: np.ndarray | None, description: Description, wanted: Preprocessing
-) -> Split:
-    steps = replace(wanted, up=description.preprocessing.up)
-    parts = None if parts is None else parts.astype(np.int64)
-    return Split(points, labels.astype(np.int64), parts, replace(description, preprocessing=steps))
-
-
-def check_size(clouds: int, points: int) -> None:
-    if clouds * points > MAX_SPLIT_POINTS:
-        raise PoemError(f"{clouds:,} clouds of {points:,} points pass the limit of {MAX_SPLIT_POINTS:,} points a split")
+def stated_up(description: Description) -> str | None:
+    """z is what `describe` gives a layout that says nothing."""
+    return None if description.preprocessing.up == "z" else description.preprocessing.up
 
 
 def pick_channels(points: np.ndarray, stored: tuple[str, ...], wanted: tuple[str, ...]) -> np.ndarray:
@@ -77,8 +74,6 @@ def pick_channels(points: np.ndarray, stored: tuple[str, ...], wanted: tuple[str
 def _check(points: np.ndarray, labels: np.ndarray, parts: np.ndarray | None, description: Description) -> None:
     if points.dtype.kind not in "fiu" or not points.size:
         raise PoemError(f"expected clouds of real numbers, found {points.dtype} {points.shape}")
-    if not (finite := np.isfinite(points).all((1, 2))).all():
-        raise PoemError(f"cloud {finite.argmin()} has a value that is not finite")
     classes = len(description.labels) if parts is None else max(1, len(description.categories))
     expected = [
         ("labels", labels, points.shape[:1], classes),

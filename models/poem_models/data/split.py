@@ -16,21 +16,16 @@ class Split:
     parts: np.ndarray | None  # int64 (clouds, points) for segmentation
     description: Description
     name: str = ""  # the split that `load` chose; "all" for a data set that is not divided
+    counts: np.ndarray | None = None  # int64 (clouds,): the distinct points, which come first; the rest repeat them
+    scanned: bool = False  # from a sensor, as a user's own folder is, and not from CAD models
 
     def __len__(self) -> int:
         return len(self.points)
 
     def select(self, chosen: np.ndarray | slice) -> "Split":
         parts = None if self.parts is None else self.parts[chosen]
-        return replace(self, points=self.points[chosen], labels=self.labels[chosen], parts=parts)
-
-    def joined(self, other: "Split") -> "Split":
-        return replace(
-            self,
-            points=np.concatenate([self.points, other.points]),
-            labels=np.concatenate([self.labels, other.labels]),
-            parts=None if self.parts is None or other.parts is None else np.concatenate([self.parts, other.parts]),
-        )
+        counts = None if self.counts is None else self.counts[chosen]
+        return replace(self, points=self.points[chosen], labels=self.labels[chosen], parts=parts, counts=counts)
 
 
 def held_out(labels: np.ndarray, share: float = VALIDATION_SHARE) -> np.ndarray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from poem_runtime.format.manifest import Manifest
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
-    from poem_runtime.execution.predict import Prediction
+    from poem_runtime.execution.predict import Prediction, Predictor
 
     Category = int | str | Sequence[int | str] | NDArray[Any] | None
     Trace = dict[int, tuple[NDArray[np.uint8], NDArray[np.bool_]]]
@@ -70,11 +71,29 @@ class Model:
         """(batch, points, channels) to (batch, rows, channels), whatever the graph's own layout."""
         return self._run(self._as_batch(clouds), category)
 
-    def predict(self, cloud: Any, *arguments: Any, **options: Any) -> Prediction:
-        """Labels for a cloud or an array, with the training's preprocessing. See `execution.predict.predict`."""
-        from poem_runtime.execution.predict import predict
+    def predict(self, cloud: Any, category: int | str | None = None, *, up: str | None = None) -> Prediction:
+        """Classify or segment a `Cloud` or a (points, channels) array of any size, prepared as in training.
 
-        return predict(self, cloud, *arguments, **options)
+        `up` is the scan's upright axis. An array's columns after x, y and z are the model's channels, in its order.
+        """
+        index = 0 if category is None and not self.manifest.takes_category else self._categories(category, 1)[0]
+        return self.predictor.predict(cloud, index, up)
+
+    @cached_property
+    def predictor(self) -> Predictor:
+        from poem_runtime.execution.predict import Predictor  # with the readers, it would slow every load
+
+        manifest = self.manifest
+        if manifest.input_channels < 3:
+            raise PoemError(f"this network takes {manifest.input_channels} numbers a point, so no x, y and z")
+        return Predictor(
+            self._forward,
+            manifest.effective_description,
+            manifest.input_channels,
+            manifest.output_rows is None,
+            manifest.answer,
+            manifest.input_layout.channels_first,
+        )
 
     def trace(self, points: ArrayLike, category: Category = None) -> tuple[Reals, Trace]:
         """One cloud's (rows, channels) output and, by kernel number, each tap's packed signs and the rows computed."""
@@ -99,8 +118,11 @@ class Model:
         return PER_POINT.to_rows(_numbers(clouds), self.manifest.input_channels)[0]
 
     def _run(self, clouds: NDArray[Any], category: Category) -> Reals:
+        return self._forward(clouds, self._categories(category, len(clouds)))
+
+    def _forward(self, clouds: NDArray[Any], categories: list[int]) -> Reals:
         output = self._new_output(clouds)
-        self._engine.run(clouds, self._categories(category, len(clouds)), output)
+        self._engine.run(clouds, categories, output)
         return output
 
     def _new_output(self, clouds: NDArray[Any]) -> Reals:
@@ -124,9 +146,11 @@ class Model:
         if not (self.manifest.takes_category or names):
             raise PoemError("this network takes no category")
         given = np.ravel(category).tolist()
-        if len(given) not in (1, batch):
+        if not given or len(given) not in (1, batch):
             raise PoemError(f"expected one category, or one for each of {batch} clouds, found {len(given)}")
         indices = [description.category_index(item) if description and names else _index(item) for item in given]
+        if (count := self.manifest.categories) and max(indices) >= count:
+            raise PoemError(f"this network's categories run from 0 to {count - 1}, not to {max(indices)}")
         return indices * (batch // len(given))
 
 

@@ -2,105 +2,119 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from poem_runtime.clouds.cloud import Cloud, finite_rows, from_table
+from poem_runtime.clouds.cloud import Cloud, from_table
 from poem_runtime.errors import PoemError
-from poem_runtime.format.description import Description, Preprocessing
-from poem_runtime.metrics import choose_parts
-from poem_runtime.preparation.preprocess import prepare
-from poem_runtime.preparation.sampling import draw, features, real_returns
+from poem_runtime.execution.answers import NO_LABEL, judge, parts_of
+from poem_runtime.execution.nearest import nearest_sample
+from poem_runtime.format.description import Description
+from poem_runtime.preparation.pipeline import prepare, upright_values
+from poem_runtime.preparation.tables import surface_of, table_of
 
-if TYPE_CHECKING:
-    from poem_runtime.execution.model import Model
-    from poem_runtime.format.manifest import Manifest
-
-NO_LABEL = -1
+__all__ = ["NO_LABEL", "Prediction", "Predictor"]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Prediction:
     """A classifier gives `label` and `index`; segmentation gives `labels`."""
 
     logits: np.ndarray  # (classes,), or for segmentation a row for each row of `inputs`
     inputs: np.ndarray  # what the network saw: float32 (points, channels)
     dropped: int  # missing returns: non-finite points, and (0, 0, 0) where it stands for one
-    label: str | None = None  # the class's name, or its number as text if the model has no names
+    confidence: float  # the label's calibrated probability; for segmentation, the mean over the points seen
+    unknown: bool  # the cloud has too few points, or the confidence is too low
+    label: str | None = None  # the best class's name, or its number as text if the model has no names
     index: int | None = None
     labels: np.ndarray | None = None  # for each point of the cloud or array; NO_LABEL for a missing return
 
 
-def predict(model: Model, cloud: Any, category: int | str | None = None, *, up: str | None = None) -> Prediction:
-    """Classify or segment a `Cloud` or a (points, channels) array. `up` is the scan's upright axis.
-
-    An array's columns after x, y and z are used as they are if the model takes that many. A model with no
-    description has no known preprocessing, so it gets the coordinates unchanged, and all of them if it can.
-    """
-    manifest = model.manifest
-    cloud, finite = (cloud, None) if isinstance(cloud, Cloud) else _from_array(cloud, manifest)
-    real = real_returns(cloud)
-    usable = len(cloud) if real is None else int(np.count_nonzero(real))
-    steps = _preprocessing(manifest, cloud, usable)
-    sample, rows = draw(cloud, steps.points, real)
-    inputs = prepare(features(sample, steps, manifest.input_channels), steps, up or cloud.up)
-    logits = model.run(inputs[None], category)[0]
-    dropped = cloud.non_finite + len(cloud) - usable
-    description = manifest.description or Description()
-    if manifest.output_rows == 1 or manifest.output_rows not in (None, len(inputs)):
-        index = int(logits.argmax())
-        name = description.labels[index] if index < len(description.labels) else str(index)
-        return Prediction(logits.ravel(), inputs, dropped, name, index)
-    categories = np.array([description.category_index(category or 0)]) if description.part_offsets else None
-    found = choose_parts(logits[None], categories, description.part_offsets)[0].astype(np.int32)
-    labels = _spread(found, cloud, sample, rows, usable)
-    if real is not None:
-        labels[~real] = NO_LABEL
-    if finite is not None:
-        labels, kept = np.full(len(finite), NO_LABEL, np.int32), labels
-        labels[finite] = kept
-    return Prediction(logits, inputs, dropped, labels=labels)
+# The logits, the inputs, the label or each row's, the rows dropped, the confidence, and whether it is unknown.
+Outcome = tuple[np.ndarray, np.ndarray, Any, int, float, bool]
+# Takes a table, a category, the up axis or None, whether the scan is organised, and whether its channels are raw.
+Pipeline = Callable[[np.ndarray, int, str | None, bool, bool], Outcome]
 
 
-def _preprocessing(manifest: Manifest, cloud: Cloud, usable: int) -> Preprocessing:
-    if manifest.description:
-        return replace(manifest.description.preprocessing, points=manifest.usual_points)
-    is_fixed = manifest.input_layout.points or cloud.faces is not None or usable > manifest.max_points
-    return Preprocessing(manifest.usual_points if is_fixed else usable, "none")
+@dataclass(frozen=True)
+class Predictor:
+    """Any network with its preprocessing. `forward` takes (clouds, points, width) and a category for each."""
 
+    forward: Callable[[np.ndarray, list[int]], np.ndarray]
+    description: Description
+    width: int
+    per_point: bool
+    answer: str = "scores"
+    channels_first: bool = False
+    compiled: Pipeline | None = None  # the artifact's own kernels, which stand in for `interpret`
 
-def _from_array(points: Any, manifest: Manifest) -> tuple[Cloud, np.ndarray | None]:
-    try:
-        array = np.asarray(points)
-    except (TypeError, ValueError) as error:
-        raise PoemError(f"the points are not an array of numbers: {error}") from error
-    width = manifest.input_channels
-    if array.ndim == 2 and manifest.input_layout.channels_first and len(array) == width != array.shape[1]:
-        array = array.T
-    if array.dtype.kind not in "fiu" or array.ndim != 2 or array.shape[1] < 3:
-        raise PoemError(f"expected a cloud or numbers of shape (points, 3), found {array.dtype} {array.shape}")
-    if not len(array):
-        raise PoemError("the cloud is empty")
-    finite = finite_rows(array[:, :3])
-    if finite is not None and not finite.any():
-        raise PoemError(f"none of the {len(array):,} points is finite")
-    kept = array if finite is None else array[finite]
-    non_finite = len(array) - len(kept)
-    if 3 < width != array.shape[1]:
-        return replace(from_table(kept), non_finite=non_finite), finite
-    return Cloud(np.asarray(kept[:, :3], np.float64), extra=kept[:, 3:width], non_finite=non_finite), finite
+    def predict(self, cloud: Any, category: int = 0, up: str | None = None) -> Prediction:
+        if not isinstance(cloud, Cloud):
+            table, raw = self._from_array(cloud)
+            return self.predict_table(table, category, up, False, raw)
+        steps = self.description.preprocessing
+        surface = surface_of(cloud, steps.points)
+        found = self.predict_table(table_of(surface, steps, self.width), category, up or cloud.up, cloud.organised, True)
+        found.dropped += cloud.non_finite
+        if found.labels is not None and surface is not cloud:
+            found.labels = found.labels[nearest_sample(cloud.points, surface.points)]
+        return found
 
+    def predict_table(self, table: np.ndarray, category: int, up: str | None, organised: bool, raw: bool) -> Prediction:
+        """The arguments are those of `pipeline.prepare`."""
+        pipeline = self.compiled or self.interpret
+        logits, inputs, labels, dropped, confidence, unknown = pipeline(table, category, up, organised, raw)
+        if self.per_point:
+            return Prediction(logits, inputs, dropped, confidence, unknown, labels=labels)
+        names = self.description.labels
+        name = names[labels] if 0 <= labels < len(names) else str(labels)
+        return Prediction(logits, inputs, dropped, confidence, unknown, name, labels)
 
-def _spread(found: np.ndarray, cloud: Cloud, sample: Cloud, rows: np.ndarray | None, usable: int) -> np.ndarray:
-    """A point that the network saw keeps its own label; any other takes that of the nearest one it saw."""
-    if rows is None or usable > len(rows):
-        from poem_runtime.execution.nearest import nearest_sample
+    def interpret(self, table: np.ndarray, category: int, up: str | None, organised: bool, raw: bool) -> Outcome:
+        """The pipeline in NumPy, for a network that does not carry it or runs in another process."""
+        description = self.description
+        steps, calibration = description.preprocessing, description.calibration
+        inputs, rows, usable = prepare(table, steps, up, organised=organised, raw=raw)
+        logits = self.forward(inputs[None], [category])[0]
+        logits = logits if self.per_point else logits.ravel()
+        choices = parts_of(category, description.part_offsets if self.per_point else ())
+        judged = logits[: len(rows)] if self.per_point else logits[None]
+        best, confidences = judge(judged, self.answer, calibration.temperature, choices)
+        confidence = float(confidences.mean())
+        unknown = len(rows) < steps.points_needed or not confidence >= calibration.least_confidence
+        labels = self._spread(best, table, rows, usable, up) if self.per_point else int(best[0])
+        return logits, inputs, labels, len(table) - int(np.count_nonzero(usable)), confidence, unknown
 
-        labels = found[nearest_sample(cloud.points, sample.points)]
-    else:
-        labels = np.empty(len(cloud), np.int32)
-    if rows is not None:
-        labels[rows[:usable]] = found[:usable]
-    return labels
+    def _spread(
+        self, best: np.ndarray, table: np.ndarray, rows: np.ndarray, usable: np.ndarray, up: str | None
+    ) -> np.ndarray:
+        """A point that the network saw keeps its own label; any other takes that of the nearest one it saw."""
+        labels = np.full(len(table), NO_LABEL, np.int32)
+        labels[rows] = best
+        others = usable.copy()
+        others[rows] = False
+        if others.any():
+            steps = replace(self.description.preprocessing, channels=(), scales=())
+            points, samples = (upright_values(table[chosen, :3], steps, up).T for chosen in (others, rows))
+            labels[others] = best[nearest_sample(points, samples)]
+        return labels
+
+    def _from_array(self, points: Any) -> tuple[np.ndarray, bool]:
+        """The table, and whether its channels went through a reader's rules."""
+        try:
+            array = np.asarray(points)
+        except (TypeError, ValueError) as error:
+            raise PoemError(f"the points are not an array of numbers: {error}") from error
+        width = self.width
+        if array.ndim == 2 and self.channels_first and len(array) == width != array.shape[1]:
+            array = array.T
+        if array.dtype.kind not in "fiu" or array.ndim != 2 or array.shape[1] < 3:
+            raise PoemError(f"expected a cloud or numbers of shape (points, 3), found {array.dtype} {array.shape}")
+        if not len(array):
+            raise PoemError("the cloud is empty")
+        if width in (3, array.shape[1]):
+            return array if width == array.shape[1] else array[:, :3], False
+        return table_of(from_table(array), self.description.preprocessing, width), True

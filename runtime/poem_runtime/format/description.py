@@ -1,12 +1,13 @@
 """What a network's numbers mean. One description travels from the data set through checkpoint and ONNX to artifact."""
 
 from dataclasses import asdict, dataclass, field
+from math import inf
 from typing import Any
 
 from poem_runtime.errors import PoemError
 
 TASKS = ("classify", "segment")
-NORMALISATIONS = ("unit-sphere", "none")
+NORMALISATIONS = ("unit-sphere", "centre", "none")
 UP_AXES = ("x", "y", "z", "-x", "-y", "-z")
 FRAMES = ("none", "svd", "moment")
 CHANNEL_WIDTHS = {"normals": 3, "colors": 3, "intensity": 1}
@@ -20,27 +21,67 @@ def require_choice(what: str, value: object, choices: tuple[str, ...]) -> None:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """How a scan becomes the network's input: resample, turn upright, normalise, then move to the canonical frame."""
+    """How a scan becomes the network's input. `preparation.pipeline` gives the steps."""
 
     points: int = 1024
-    normalisation: str = "unit-sphere"  # the mean at the origin and the farthest point at radius 1
-    up: str = "z"
+    # "unit-sphere": the mean at the origin and the farthest point at radius 1. "centre" keeps the real size.
+    normalisation: str = "unit-sphere"
+    up: str = "z"  # the upright axis of the network's input
     channels: tuple[str, ...] = ()  # what follows x, y and z, in order
     frame: str = "none"
+    scan_up: str = "z"  # the upright axis of a scan that states none
+    scales: tuple[float, ...] = ()  # what each channel is divided by; empty if the training did not record that
+    least_points: int | None = None  # fewer distinct points give `unknown`; None is an eighth of `points`
 
     def __post_init__(self) -> None:
         if not isinstance(self.points, int) or not 1 <= self.points <= MAX_MODEL_POINTS:
             raise PoemError(f"the point count must be from 1 to {MAX_MODEL_POINTS:,}, not {self.points!r}")
         require_choice("normalisation", self.normalisation, NORMALISATIONS)
         require_choice("up axis", self.up, UP_AXES)
+        require_choice("up axis", self.scan_up, UP_AXES)
         require_choice("canonical frame", self.frame, FRAMES)
         for channel in self.channels:
             require_choice("channel", channel, tuple(CHANNEL_WIDTHS))
+        if len(set(self.channels)) < len(self.channels):
+            raise PoemError(f"a channel is named twice in {', '.join(self.channels)}")
+        if self.scales and (len(self.scales) != len(self.channels) or not all(0 < s < inf for s in self.scales)):
+            raise PoemError(f"expected a positive scale for each of {len(self.channels)} channels, not {self.scales}")
+        if self.least_points is not None and (not isinstance(self.least_points, int) or self.least_points < 0):
+            raise PoemError(f"the least point count must be a whole number from 0, not {self.least_points!r}")
 
     @property
     def width(self) -> int:
         """Numbers for each point, coordinates included."""
         return 3 + sum(CHANNEL_WIDTHS[channel] for channel in self.channels)
+
+    @property
+    def points_needed(self) -> int:
+        """A cloud with fewer distinct points than this is `unknown`."""
+        return self.points // 8 if self.least_points is None else min(self.least_points, self.points)
+
+    def columns(self, channel: str) -> range:
+        """Where a channel is among a point's numbers. Empty if the model does not take it."""
+        if channel not in self.channels:
+            return range(0)
+        first = 3 + sum(CHANNEL_WIDTHS[other] for other in self.channels[: self.channels.index(channel)])
+        return range(first, first + CHANNEL_WIDTHS[channel])
+
+    def scale(self, channel: str) -> float | None:
+        return dict(zip(self.channels, self.scales, strict=False)).get(channel)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The confidence is the largest softmax of logits / `temperature`. Below `least_confidence` it is `unknown`."""
+
+    temperature: float = 1.0
+    least_confidence: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not 0 < self.temperature < inf:
+            raise PoemError(f"the temperature must be above 0, not {self.temperature!r}")
+        if not 0 <= self.least_confidence <= 1:
+            raise PoemError(f"the least confidence must be from 0 to 1, not {self.least_confidence!r}")
 
 
 @dataclass(frozen=True)
@@ -56,6 +97,7 @@ class Description:
     categories: tuple[str, ...] = ()
     part_offsets: tuple[int, ...] = ()
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    calibration: Calibration = field(default_factory=Calibration)
 
     def __post_init__(self) -> None:
         require_choice("task", self.task, TASKS)
@@ -81,13 +123,16 @@ class Description:
     def from_json(cls, data: dict[str, Any]) -> "Description":
         try:
             steps = data["preprocessing"]
+            # Format 1 records neither scales nor a calibration, and its scans stand as its training data did.
+            lists = {"channels": tuple(steps["channels"]), "scales": tuple(map(float, steps.get("scales", ())))}
             return cls(
                 name=str(data["name"]),
                 task=data["task"],
                 labels=tuple(map(str, data["labels"])),
                 categories=tuple(map(str, data["categories"])),
                 part_offsets=tuple(map(int, data["part_offsets"])),
-                preprocessing=Preprocessing(**{**steps, "channels": tuple(steps["channels"])}),
+                preprocessing=Preprocessing(**{"scan_up": steps["up"], **steps, **lists}),
+                calibration=Calibration(**data.get("calibration", {})),
             )
         except (KeyError, TypeError, ValueError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error

@@ -1,6 +1,6 @@
 """Everything that can be known about an artifact without running it."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, TypeVar
 
 from poem_runtime.format.description import Description
@@ -51,12 +51,20 @@ class Manifest:
     code_bytes: int  # machine code of the kernels, all variants together
     constant_bytes: int
     self_test: SelfTest
+    # What the output holds: "scores" (logits), "probability" (class 1's, alone) or "class" (its number).
+    answer: str = "scores"
 
     @property
     def usual_points(self) -> int:
         """The point count that the graph fixes or the network was trained at."""
         trained = self.description.preprocessing.points if self.description else None
         return self.input_layout.points or trained or min(DEFAULT_POINTS, self.max_points)
+
+    @property
+    def effective_description(self) -> Description:
+        """What `predict` follows. A graph that came with no description gets the default preprocessing."""
+        found = self.description or Description(task="classify" if self.output_rows else "segment")
+        return replace(found, preprocessing=replace(found.preprocessing, points=self.usual_points))
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {

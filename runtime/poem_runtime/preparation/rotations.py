@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import numpy as np
 
-from poem_runtime.format.description import CHANNEL_WIDTHS, UP_AXES, Preprocessing, require_choice
+from poem_runtime.format.description import UP_AXES, Preprocessing, require_choice
 
 ROTATIONS = ("none", "z", "so3")
 
@@ -19,6 +21,13 @@ def upright(source: str, target: str) -> np.ndarray:
         return 2 * np.outer(pivot, pivot) - np.eye(3)
     pivot = np.cross(start, end)
     return np.outer(pivot, pivot) + np.outer(start, end) - np.outer(end, start)
+
+
+@cache
+def upright_columns(source: str, steps: Preprocessing, width: int) -> tuple[tuple[int, ...], tuple[float, ...]]:
+    """`upright` without arithmetic: for each column of the turned points, the column it comes from and its sign."""
+    turned = turn(np.arange(1.0, width + 1), upright(source, steps.up), steps.channels).tolist()
+    return tuple(round(abs(place)) - 1 for place in turned), tuple(1.0 if place > 0 else -1.0 for place in turned)
 
 
 def random_rotations(count: int, kind: str, rng: np.random.Generator, up: str = "z") -> np.ndarray:
@@ -40,7 +49,7 @@ def turn(points: np.ndarray, matrices: np.ndarray, channels: tuple[str, ...] = (
     turned = points.copy()
     turned[..., :3] = points[..., :3] @ matrices
     if "normals" in channels:
-        first = 3 + sum(CHANNEL_WIDTHS[channel] for channel in channels[: channels.index("normals")])
+        first = Preprocessing(channels=channels).columns("normals").start
         turned[..., first : first + 3] = points[..., first : first + 3] @ matrices
     return turned
 
