@@ -141,7 +141,9 @@ def _classify(runnable: Runnable, clouds: data.Split) -> tuple[np.ndarray, Any]:
         batch = to_frame(clouds.points[first : first + CLOUDS_AT_ONCE], description.preprocessing)
         outputs.append(predictor.forward(batch, [0] * len(batch)).reshape(len(batch), -1))
         _check_outputs(predictor, outputs[-1], clouds.description)
-    classes, confidences = judge(np.concatenate(outputs), predictor.answer, description.calibration.temperature, range(0))
+    classes, confidences = judge(
+        np.concatenate(outputs), predictor.answer, description.calibration.temperature, range(0)
+    )
     too_few = np.asarray(clouds.counts) < description.preprocessing.points_needed
     return classes, too_few | ~(confidences >= description.calibration.least_confidence)
 

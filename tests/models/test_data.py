@@ -9,13 +9,20 @@ from poem_models.data import files, load
 from poem_runtime import PoemError, read_cloud
 from poem_runtime.preparation.preprocess import normalise
 
-POINTS = np.random.default_rng(0).normal(size=(20, 32, 3)).astype(np.float32)
+POINTS = np.random.default_rng(0).uniform(-1, 1, (20, 32, 3)).astype(np.float32)
 LABELS = np.arange(20) % 2
+Y_TO_Z = np.array([[1, 0, 0], [0, 0, 1], [0, -1, 0]])
 
 
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+
+
+def assert_same_points(found, expected):
+    """Equal but for the order of each cloud's points."""
+    found, expected = (np.take_along_axis(x, x[..., :1].argsort(-2), -2) for x in (found, expected))
+    np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
 def write_clouds(root, pattern):
@@ -43,7 +50,8 @@ def test_validation_is_a_stratified_cut_of_the_training_file(tmp_path):
     np.savez(tmp_path / "toys_test.npz", points=POINTS[:3], labels=LABELS[:3], class_names=["cup", "mug"])
     train, val = (load(tmp_path / "toys_test.npz", split, 32) for split in ("train", "val"))
     assert sorted(val.labels) == [0, 1]
-    assert sorted(np.concatenate([train.points, val.points])[:, 0, 0]) == sorted(normalise(POINTS)[:, 0, 0])
+    widest = np.concatenate([train.points, val.points])[..., 0].max(1)
+    np.testing.assert_allclose(sorted(widest), sorted(normalise(POINTS)[..., 0].max(1)), atol=1e-6)
     assert [len(load(tmp_path / name, None, 8)) for name in ("toys_train.npz", "toys_test.npz", "")] == [20, 3, 3]
 
 
@@ -51,7 +59,8 @@ def test_scenes_with_colours(tmp_path):
     points, parts = np.concatenate([POINTS, abs(POINTS) % 1], -1), (POINTS[..., 2] > 0).astype(int)
     np.savez(tmp_path / "rooms.npz", points=points, parts=parts, class_names=["floor", "roof"], channels=["colors"])
     rooms = load(tmp_path / "rooms.npz", None, 32, "segment", normalisation="none")
-    np.testing.assert_array_equal(rooms.points, points)
+    assert_same_points(rooms.points, points)
+    np.testing.assert_array_equal(rooms.parts, rooms.points[..., 2] > 0)
     assert (rooms.description.categories, rooms.description.preprocessing.channels) == ((), ("colors",))
     assert load(tmp_path / "rooms.npz", None, 32, "segment", channels=()).points.shape == (20, 32, 3)
 
@@ -59,9 +68,10 @@ def test_scenes_with_colours(tmp_path):
 @pytest.mark.parametrize("pattern", ["{name}/{split}", "{split}/{name}"])
 def test_a_folder_for_each_class_with_splits(tmp_path, pattern):
     test = load(write_clouds(tmp_path, pattern), "test", 32, up="y")
-    np.testing.assert_allclose(test.points, normalise(POINTS[[0, 2, 1, 3]]), atol=1e-6)
+    assert_same_points(test.points, normalise(POINTS[[0, 2, 1, 3]]) @ Y_TO_Z)
     assert (test.labels.tolist(), test.description.labels) == ([0, 0, 1, 1], ("cup", "mug"))
-    assert (test.description.preprocessing.up, len(load(tmp_path, "trainval", 32))) == ("y", 16)
+    assert (test.description.preprocessing.up, test.description.preprocessing.scan_up) == ("z", "y")
+    assert (test.scanned, len(load(tmp_path, "trainval", 32))) == (True, 16)
 
 
 def test_an_undivided_folder_has_no_test_split(tmp_path):
@@ -82,7 +92,7 @@ def test_the_cache_is_used_until_a_file_changes(tmp_path, monkeypatch):
     before = changed.stat()
     np.save(changed, -POINTS[0])
     os.utime(changed, ns=(before.st_atime_ns, before.st_mtime_ns))
-    np.testing.assert_array_equal(load(root, None, 32).points[0], -first.points[0])
+    assert_same_points(load(root, None, 32).points[0], -first.points[0])
     changed.unlink()
     (cache,) = (tmp_path / ".cache").rglob("*.npz")
     assert len(load(root, None, 32)) == 19
@@ -96,8 +106,8 @@ def test_modelnet_hdf5_shards(tmp_path):
         write_hdf5(tmp_path / f"ply_data_{name}.h5", **arrays)
     (tmp_path / "shape_names.txt").write_text("airplane\r\nbathtub\r\n")
     train = load(tmp_path, "trainval", 32, channels=["normals"])
-    np.testing.assert_array_equal(train.points, np.concatenate([normalise(POINTS), -POINTS], -1)[:16])
-    assert (train.description.labels, train.description.preprocessing.up) == (("airplane", "bathtub"), "y")
+    assert_same_points(train.points, np.concatenate([normalise(POINTS) @ Y_TO_Z, -POINTS @ Y_TO_Z], -1)[:16])
+    assert (train.description.labels, train.description.preprocessing.scan_up) == (("airplane", "bathtub"), "z")
 
 
 def test_shapenet_hdf5(tmp_path):
@@ -132,7 +142,8 @@ def test_both_shapenet_layouts_number_parts_alike(tmp_path, with_normals):
         np.savetxt(tmp_path / "03797390/points/a.pts", POINTS[0])
         np.savetxt(tmp_path / "03797390/points_label/a.seg", 1 + second, "%d")
     test = load(tmp_path, "test", 32, "segment", channels=["normals"] * with_normals)
-    assert (test.labels.tolist(), test.parts[0].tolist()) == ([11], (36 + second).tolist())
+    assert (test.labels.tolist(), test.scanned) == ([11], False)
+    assert test.parts[0, test.points[0, :, 0].argsort()].tolist() == sorted(36 + second)
     assert test.points.shape == (1, 32, 3 + 3 * with_normals)
 
 
@@ -142,7 +153,7 @@ BAD_ARRAYS = [
     ({"points": POINTS[0], "labels": LABELS}, "shape"),
     ({"points": POINTS, "labels": LABELS[:5]}, "labels of shape"),
     ({"points": POINTS, "labels": LABELS, "class_names": ["one"]}, "from 0 to 0"),
-    ({"points": POINTS * np.nan, "labels": LABELS}, "not finite"),
+    ({"points": POINTS * np.nan, "labels": LABELS}, "cloud 0: .*missing returns"),
     ({"points": np.array([{}]), "labels": LABELS}, "Object arrays"),
 ]
 
@@ -187,3 +198,26 @@ def test_raw_sydney_scans_stand_as_the_compact_ones_do(shared):
     with np.load(shared / "data/sydney_train.npz") as arrays:
         compact = arrays["points"][arrays["ids"].tolist().index(first.removesuffix(".bin"))] / 127
     assert np.linalg.norm(raw.points[0][:, None] - compact, axis=-1).min(1).max() < 0.05
+
+
+def test_sydneys_compact_scans_keep_their_size_in_metres(shared):
+    folder = shared / "data/native/sydney-urban-objects-dataset"
+    first = (folder / "folds/fold0.txt").read_text().split()[0]
+    position = np.load(shared / "data/sydney_train.npz")["ids"].tolist().index(first.removesuffix(".bin"))
+    compact = load(shared / "data/sydney_train.npz", normalisation="centre")
+    raw = read_cloud(folder / "objects" / first).points
+    np.testing.assert_allclose(np.ptp(compact.points[position], axis=0), np.ptp(raw, axis=0), atol=0.05)
+    assert compact.scanned and compact.counts[position] == len(np.unique(compact.points[position], axis=0))
+
+
+def test_channel_scales_come_from_the_training_clouds_alone(tmp_path):
+    channels = np.random.default_rng(0).uniform(0, [255, 255, 255, 3000], (20, 32, 4))
+    points = np.concatenate([POINTS, channels], -1)
+    points[0, 0, 6] = 60_000
+    for split, factor in (("train", 1), ("test", [1] * 6 + [0.25])):
+        np.savez(tmp_path / f"a_{split}.npz", points=points * factor, labels=LABELS, channels=["colors", "intensity"])
+    test = load(tmp_path, "test", 32)
+    assert test.description.preprocessing.scales == (255, 4096)
+    np.testing.assert_allclose(
+        np.sort(test.points[..., 3:], 1), np.sort(points[..., 3:], 1) / [255, 255, 255, 16384], 1e-6
+    )

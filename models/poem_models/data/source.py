@@ -46,7 +46,9 @@ def uniform(
     def read(position: int) -> tuple[Cloud, np.ndarray | None]:
         rows = position, slice(None if sizes is None else int(sizes[position]))
         xyz = points[rows][:, :3] * np.float64(1 if units is None else units[position])
-        return Cloud(xyz.astype(np.float64, copy=False), extra=points[rows][:, 3:]), None if parts is None else parts[rows]
+        return Cloud(xyz.astype(np.float64, copy=False), extra=points[rows][:, 3:]), None if parts is None else parts[
+            rows
+        ]
 
     clouds = [Recorded(f"cloud {position}", partial(read, position)) for position in range(len(points))]
     return Scans(clouds, labels.astype(np.int64), description, stated_up(description))

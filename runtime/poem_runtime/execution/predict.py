@@ -57,7 +57,9 @@ class Predictor:
             return self.predict_table(table, category, up, False, raw)
         steps = self.description.preprocessing
         surface = surface_of(cloud, steps.points)
-        found = self.predict_table(table_of(surface, steps, self.width), category, up or cloud.up, cloud.organised, True)
+        found = self.predict_table(
+            table_of(surface, steps, self.width), category, up or cloud.up, cloud.organised, True
+        )
         found.dropped += cloud.non_finite
         if found.labels is not None and surface is not cloud:
             found.labels = found.labels[nearest_sample(cloud.points, surface.points)]

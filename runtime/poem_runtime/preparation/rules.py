@@ -18,7 +18,7 @@ SUM_LANES = 8
 # than STRAY_GAP + STRAY_GAP_IF_FEW / n, since sparse samples have wider gaps of their own. That touches 0.1% of
 # ModelNet40's training shapes, and takes a few detached returns from 1% of Sydney's training scans.
 STRAY_GAP = 1.25
-STRAY_GAP_IF_FEW = 16.0
+STRAY_GAP_IF_FEW = 24.0
 # They number at most one in 50, or 5 if that is more, but never over one in 16.
 STRAYS_ONE_IN = 50
 STRAYS_ALLOWED = 5
