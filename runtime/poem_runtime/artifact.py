@@ -30,9 +30,9 @@ class Artifact:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        from poem_runtime.files import write_atomically  # it brings pathlib, which would slow every load
+        from poem_runtime import files, kinds  # they bring pathlib, which would slow every load
 
-        write_atomically(path, self.to_bytes())
+        files.write_atomically(path, self.to_bytes(), kinds.ARTIFACT)
 
 
 def is_artifact(path: str | os.PathLike[str]) -> bool:

@@ -12,8 +12,8 @@ from poem_runtime.errors import PoemError
 MACHINES = {"x86_64": "EM_X86_64", "aarch64": "EM_AARCH64", "armv7": "EM_ARM"}
 PAGE_BYTES = 16384  # the Pi 5's
 ARM_HARD_FLOAT = 0x400
-# Weak references, so the file loads without them. Both are older than any glibc in use.
-OPTIONAL_SYMBOLS = {"pthread_create", "pthread_join"}
+# Weak references, so the file loads without them. All are older than any glibc in use.
+OPTIONAL_SYMBOLS = {"pthread_create", "pthread_join", "sigfillset"}
 
 # Encodings, as (mask, value), of the extensions that a supported board has and a Pi 3 or Pi 4 lacks.
 BEYOND_ARMV8_0 = {

@@ -9,9 +9,10 @@ from poem_compile.cpu.targets import Architecture
 from poem_compile.link import elf_checks, toolchain
 from poem_compile.link.sources import header_name, shim_files
 from poem_compile.verify.self_test import Case
+from poem_runtime import kinds
 from poem_runtime.artifact import Artifact
 from poem_runtime.devices.runner import PROGRAM
-from poem_runtime.files import replacing
+from poem_runtime.files import check_outputs, write_atomically
 from poem_runtime.format.manifest import Manifest
 
 
@@ -29,19 +30,25 @@ class Linked(Artifact):
 
     def save_standalone(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write `poem-run`, a shared and a static library, and their header."""
-        manifest, stem = self.manifest, f"lib{self.manifest.prefix}"
-        executables = {
-            PROGRAM: toolchain.link([*self.library, self.memory, self.runner], "-static", "--defsym=_DYNAMIC=_start"),
-            f"{stem}.so": toolchain.link([*self.library, self.memory], *toolchain.SHARED, "-soname", f"{stem}.so"),
-        }
-        for image in executables.values():
-            elf_checks.check(image, manifest.architecture)
-        files = executables | {f"{stem}.a": toolchain.archive(self.library), header_name(manifest): self.header}
-        for name, content in files.items():
-            with replacing(Path(folder, name)) as temporary:
-                temporary.touch(0o777 if name in executables else 0o666)
-                temporary.write_bytes(content)
-        return [Path(folder, name) for name in files]
+        outputs = standalone_outputs(folder, self.manifest.prefix)
+        check_outputs(outputs)
+        program = toolchain.link([*self.library, self.memory, self.runner], "-static", "--defsym=_DYNAMIC=_start")
+        shared = toolchain.link([*self.library, self.memory], *toolchain.SHARED, "-soname", outputs[1][0].name)
+        for image in (program, shared):
+            elf_checks.check(image, self.manifest.architecture)
+        static = toolchain.archive(self.library, elf_checks.OPTIONAL_SYMBOLS)
+        for (path, kind), content in zip(outputs, (program, shared, static, self.header), strict=True):
+            write_atomically(path, content, kind, executable=kind is kinds.PROGRAM)
+        return [path for path, _ in outputs]
+
+
+def standalone_outputs(folder: str | os.PathLike[str], prefix: str) -> list[tuple[Path, kinds.Kind]]:
+    return [
+        (Path(folder, PROGRAM), kinds.PROGRAM),
+        (Path(folder, f"lib{prefix}.so"), kinds.PROGRAM),
+        (Path(folder, f"lib{prefix}.a"), kinds.STATIC_LIBRARY),
+        (Path(folder, f"{prefix}.h"), kinds.C_HEADER),
+    ]
 
 
 def link(manifest: Manifest, program: Program, case: Case, architecture: Architecture) -> Linked:

@@ -6,7 +6,7 @@ target, which takes longer than compiling a network.
 
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -46,8 +46,10 @@ def link(objects: Sequence[bytes], *flags: str) -> bytes:
     return _combine(objects, "ld.lld", *LINK_FLAGS, *flags, "-o")
 
 
-def archive(objects: Sequence[bytes]) -> bytes:
-    return _combine(objects, "ar", "rcsD", "--format=gnu")
+def archive(objects: Sequence[bytes], required: Iterable[str]) -> bytes:
+    """A static library whose weak references to `required` are strong, since a static link resolves no weak one."""
+    whole = _combine(objects, "ld.lld", "-r", *(f"--undefined={name}" for name in sorted(required)), "-o")
+    return _combine([whole], "ar", "rcsD", "--format=gnu")
 
 
 def _combine(objects: Sequence[bytes], *command: str) -> bytes:
