@@ -195,14 +195,14 @@ def test_samples_of_the_original_downloads(shared, name, task, counts):
 def test_raw_sydney_scans_stand_as_the_compact_ones_do(shared):
     raw = load(shared / "data/native/sydney-urban-objects-dataset", "trainval")
     first = (shared / "data/native/sydney-urban-objects-dataset/folds/fold0.txt").read_text().split()[0]
-    with np.load(shared / "data/sydney_train.npz") as arrays:
-        compact = arrays["points"][arrays["ids"].tolist().index(first.removesuffix(".bin"))] / 127
+    position = np.load(shared / "data/sydney_train.npz")["ids"].tolist().index(first.removesuffix(".bin"))
+    compact = load(shared / "data/sydney_train.npz").points[position]
     assert np.linalg.norm(raw.points[0][:, None] - compact, axis=-1).min(1).max() < 0.05
 
 
 def test_sydneys_compact_scans_keep_their_size_in_metres(shared):
     folder = shared / "data/native/sydney-urban-objects-dataset"
-    first = (folder / "folds/fold0.txt").read_text().split()[0]
+    first = (folder / "folds/fold0.txt").read_text().split()[1]
     position = np.load(shared / "data/sydney_train.npz")["ids"].tolist().index(first.removesuffix(".bin"))
     compact = load(shared / "data/sydney_train.npz", normalisation="centre")
     raw = read_cloud(folder / "objects" / first).points

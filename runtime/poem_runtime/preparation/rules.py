@@ -16,7 +16,7 @@ SUM_LANES = 8
 
 # Strays are the few points beyond a gap in the distances from the mean. Among n points, the gap is a ratio of more
 # than STRAY_GAP + STRAY_GAP_IF_FEW / n, since sparse samples have wider gaps of their own. That touches 0.1% of
-# ModelNet40's training shapes, and takes a few detached returns from 1% of Sydney's training scans.
+# ModelNet40's training shapes, and takes up to six detached returns from 1% of Sydney's training scans.
 STRAY_GAP = 1.25
 STRAY_GAP_IF_FEW = 24.0
 # They number at most one in 50, or 5 if that is more, but never over one in 16.
