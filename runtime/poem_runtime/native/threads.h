@@ -5,13 +5,11 @@
 
 #include "system.h"
 
-#pragma GCC visibility push(default)
-__attribute__((weak)) int pthread_create(uintptr_t *thread, const void *attributes, void *(*body)(void *),
-                                         void *argument);
-__attribute__((weak)) int pthread_join(uintptr_t thread, void **result);
-#pragma GCC visibility pop
+/* A static link takes nothing from a library for a weak reference, so the archive's copy has these made strong. */
+__attribute__((weak, visibility("default"))) int pthread_create(uintptr_t *, const void *, void *(*)(void *), void *),
+    pthread_join(uintptr_t, void **), sigfillset(void *);
 
-enum { FUTEX_WAIT = 0, FUTEX_WAKE = 1, FUTEX_PRIVATE = 128, STACK_BYTES = 2 << 20 };
+enum { FUTEX_WAIT = 0, FUTEX_WAKE = 1, FUTEX_PRIVATE = 128, SIG_BLOCK = 0, SIG_SETMASK = 2, STACK_BYTES = 2 << 20 };
 /* CLONE_VM, FS, FILES, SIGHAND, THREAD, SYSVSEM and CHILD_CLEARTID. */
 enum { CLONE_FLAGS = 0x100 | 0x200 | 0x400 | 0x800 | 0x10000 | 0x40000 | 0x200000 };
 
@@ -38,18 +36,22 @@ ASSEMBLY_FUNCTION(poem_model_clone,
                   "push {r4, r7}; mov r4, r3; mov r7, #120; svc 0; cmp r0, #0; beq 1f; pop {r4, r7}; bx lr\n"
                   "1: ldr r1, [sp]; ldr r0, [sp, #4]; blx r1; mov r7, #1; svc 0");
 
-/* On failure the thread is left empty, and `join_thread` does nothing. */
+/* On failure the thread is left empty, and `join_thread` does nothing. It inherits a mask that blocks the program's
+ * signals, but not its own faults (4, 7, 8 and 11), nor those that the C library keeps for `setuid` and leaves out. */
 static void start_thread(thread *self, void *(*body)(void *), void *argument) {
+    uint64_t blocked[16] = {-1}, before;
+    if (sigfillset) sigfillset(blocked);
+    *blocked &= ~(1 << 3 | 1 << 6 | 1 << 7 | 1 << 10);
+    system_call(SYS_SIGPROCMASK, SIG_BLOCK, (long)blocked, (long)&before, sizeof before, 0);
     *self = (thread){0};
     if (pthread_create && pthread_join) {
         if (pthread_create(&self->posix, NULL, body, argument)) self->posix = 0;
     } else if ((self->stack = map(STACK_BYTES, -1))) {
         void **top = (void **)(self->stack + STACK_BYTES - 16);
-        top[0] = (void *)body;
-        top[1] = argument;
-        self->alive = 1;
+        top[0] = (void *)body, top[1] = argument, self->alive = 1;
         if (poem_model_clone(CLONE_FLAGS, top, 0, &self->alive) < 0) self->alive = 0;
     }
+    system_call(SYS_SIGPROCMASK, SIG_SETMASK, (long)&before, 0, sizeof before, 0);
 }
 
 static void join_thread(thread *self) {
