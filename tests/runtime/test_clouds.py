@@ -10,33 +10,22 @@ import pytest
 import trimesh
 from pypcd4 import Encoding, PointCloud
 
+from cloud_samples import (
+    INTENSITY,
+    NORMALS,
+    RANDOM,
+    RGB,
+    SQUARE,
+    SQUARE_FACES,
+    SQUARE_LINES,
+    XYZ,
+    pcd_header,
+    ply_header,
+    written,
+)
 from poem_runtime import PoemError, read_cloud
 from poem_runtime.clouds import MAX_FILE_BYTES, MAX_POINTS, cloud_files
-from poem_runtime.clouds.arrays import SYDNEY_RECORD
-
-RANDOM = np.random.default_rng(0)
-XYZ = (RANDOM.integers(-999, 999, (50, 3)) / 8).astype(np.float32)
-RGB = RANDOM.integers(0, 256, (50, 3), np.uint8)
-NORMALS = np.eye(3, dtype=np.float32)[RANDOM.integers(0, 3, 50)]
-INTENSITY = RANDOM.integers(0, 100, 50).astype(np.float32)
-SQUARE = np.array([[0, 0, 0], [1, 0, 0], [1, 1, 0], [0, 1, 0], [0, 0, 2]], float)
-SQUARE_LINES = [" ".join(map(str, row)) for row in SQUARE]
-SQUARE_FACES = [[0, 1, 2], [0, 2, 3], [0, 1, 4]]
-
-
-def written(folder, name, content):
-    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return folder / name
-
-
-def ply_header(encoding, count, *more):
-    lines = ["ply", f"format {encoding} 1.0", f"element vertex {count}", *(f"property float {a}" for a in "xyz"), *more]
-    return "\n".join([*lines, "end_header\n"]).encode()
-
-
-def pcd_header(count, encoding, fields="x y z", size="4 4 4", kind="F F F", counts="1 1 1"):
-    lines = f"FIELDS {fields}\nSIZE {size}\nTYPE {kind}\nCOUNT {counts}\nWIDTH {count}\nHEIGHT 1\nPOINTS {count}\n"
-    return f"VERSION .7\n{lines}DATA {encoding}\n".encode()
+from poem_runtime.clouds.raw import SYDNEY_RECORD
 
 
 def las_file(path, point_format=3):
@@ -240,7 +229,7 @@ def test_pts_with_two_scans_and_a_long_table_with_a_gap(tmp_path):
 
 BAD_FILES = [
     ("a.ply", b"", "empty"),
-    ("a.e57", b"1 2 3", "unknown kind"),
+    ("a.abc", b"1 2 3", "unknown kind"),
     ("a.xyz", ply_header("ascii", 1) + b"1 2 3\n", "is a PLY file"),
     ("a.npy", b"PK\x03\x04....", "zip archive"),
     ("a.ply", b"1 2 3\n", "not a PLY file"),
@@ -318,7 +307,7 @@ def test_huge_claims_and_huge_files_are_refused_under_a_memory_cap(tmp_path):
     expected[written(tmp_path, "a.stl", bytes(80) + b"\xff" * 54)] = "truncated"
     expected[written(tmp_path, "line.xyz", b"1 " * 100_000)] = "longer than"
     sparse = (
-        ("a.bin", 16 * (MAX_POINTS + 1), "limit"),
+        ("a.bin", 16 * (MAX_POINTS + 2), "limit"),
         ("a.xyz", MAX_FILE_BYTES + 1, "limit"),
         ("b.bin", 1 << 30, "memory"),
     )
@@ -336,6 +325,6 @@ def test_huge_claims_and_huge_files_are_refused_under_a_memory_cap(tmp_path):
 def test_folders_are_searched_without_notes_hidden_files_or_loops(tmp_path):
     (tmp_path / "deep").mkdir()
     (tmp_path / "deep" / "loop").symlink_to(tmp_path)
-    for name in ("b.PLY", "deep/a.xyz", "README.txt", "._b.ply", "photo.jpg"):
+    for name in ("b.PLY", "deep/a.xyz", "README.txt", "LICENSE.txt", "license_plate_0.txt", "._b.ply", "photo.jpg"):
         (tmp_path / name).touch()
-    assert cloud_files(tmp_path) == [tmp_path / "b.PLY", tmp_path / "deep" / "a.xyz"]
+    assert cloud_files(tmp_path) == [tmp_path / name for name in ("b.PLY", "deep/a.xyz", "license_plate_0.txt")]

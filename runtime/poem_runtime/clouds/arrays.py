@@ -1,96 +1,157 @@
-"""NumPy's .npy, and the raw .bin scans of KITTI, nuScenes and Sydney Urban Objects."""
+"""NumPy's .npy and .npz: tables, records, and the grids of depth cameras."""
 
+import zipfile
+import zlib
 from dataclasses import replace
 from math import prod
 from pathlib import Path
 from tokenize import TokenError
+from typing import IO
 
 import numpy as np
 
-from poem_runtime.clouds.cloud import Cloud, check_count, check_held, from_fields, from_table, named_fields
+from poem_runtime.clouds.cloud import (
+    FIELD_NAMES,
+    Cloud,
+    check_count,
+    check_held,
+    from_fields,
+    map_records,
+    named_fields,
+    side_by_side,
+)
+from poem_runtime.clouds.columns import MAX_COLUMNS, Columns, from_unnamed
+from poem_runtime.clouds.headers import plain_name
 from poem_runtime.errors import PoemError
 
-MAX_COLUMNS = 64
-SYDNEY_FIELDS = ("t", "intensity", "id", "x", "y", "z", "azimuth", "range", "pid")
-SYDNEY_RECORD = np.dtype({"names": SYDNEY_FIELDS, "formats": ["<i8", "u1", "u1", *["<f4"] * 5, "<i4"]})
-SYDNEY_UP = "-z"
+POINT_KEYS = ("points", "xyz", "pos", "positions", "coord", "coords", "vertices", "pointcloud", "point_cloud", "pc")
+CHANNEL_KEYS = {
+    "normals": ("normals", "normal"),
+    "colors": ("colors", "colours", "color", "colour", "rgb"),
+    "intensity": ("intensity", "intensities", "reflectance"),
+}
+Shape = tuple[int, ...]
 
 
-def map_records(path: Path, dtype: np.dtype, count: int, offset: int = 0, what: str = "points") -> np.ndarray:
-    """A view of `count` records in a file, once it is certain that the file holds them."""
-    check_held(count, (path.stat().st_size - offset) // max(dtype.itemsize, 1), what)
-    return np.asarray(np.memmap(path, dtype, "r", offset, (count,))) if count else np.empty(0, dtype)
-
-
-def read_npy(path: Path) -> Cloud:
+def read_npy(path: Path, given: Columns) -> Cloud:
     with path.open("rb") as file:
-        first_version = np.lib.format.read_magic(file) == (1, 0)
-        read_header = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
-        try:
-            shape, fortran_order, dtype = read_header(file)
-        except (SyntaxError, TokenError) as error:
-            raise PoemError("the NPY header is damaged") from error
+        shape, fortran_order, dtype = _read_header(file)
         offset = file.tell()
-    if dtype.hasobject or dtype.kind not in "fiuV":
+    _check_array(shape, dtype)
+    values = map_records(path, dtype, prod(shape), offset, "points" if dtype.names else "values")
+    return _from_array(values.reshape(shape, order="F" if fortran_order else "C"), given)
+
+
+def read_npz(path: Path, given: Columns) -> Cloud:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return _read_archive(archive, given)
+    except (zipfile.BadZipFile, zlib.error) as error:
+        raise PoemError(f"not an NPZ file, or a damaged one ({error})") from error
+
+
+def _read_archive(archive: zipfile.ZipFile, given: Columns) -> Cloud:
+    members = {plain_name(name[:-4]): name for name in archive.namelist() if name.endswith(".npy")}
+    headers = {}
+    for key, name in members.items():
+        with archive.open(name) as file:
+            headers[key] = _read_header(file)
+
+    def load(key: str) -> np.ndarray:
+        shape, _, dtype = headers[key]
+        _check_array(shape, dtype)
+        check_held(prod(shape), archive.getinfo(members[key]).file_size // dtype.itemsize, "values")
+        with archive.open(members[key]) as file:
+            return np.lib.format.read_array(file)
+
+    if len(given.names) == 1 and given.names[0] in members:
+        cloud = _from_array(load(given.names[0]), Columns())
+    elif set("xyz") <= set(members):
+        cloud = _from_array(np.rec.fromarrays([load(axis) for axis in "xyz"], names="x,y,z"), Columns())
+    else:
+        key = _choose_array({key: shape for key, (shape, _, dtype) in headers.items() if dtype.names or shape[1:]})
+        shape = headers[key][0]
+        if len(shape) == 3 and shape[0] > 1 and {"labels", "parts", "class_names"} & set(members):
+            raise PoemError(f"this is a data set of {shape[0]:,} clouds, not one cloud; give it to --data")
+        cloud = _from_array(load(key), given)
+    fields = dict(zip("xyz", cloud.points.T, strict=True))
+    for channel, keys in CHANNEL_KEYS.items():
+        names = FIELD_NAMES[channel][0]
+        for key in (key for key in keys if key in members):
+            shape = headers[key][0]
+            if prod(shape) == len(cloud) * len(names) and len(names) in (1, shape[-1]):
+                fields.update(zip(names, load(key).reshape(len(cloud), -1).T, strict=True))
+    if len(fields) == 3:
+        return cloud
+    beside = from_fields(fields)
+    return replace(cloud, **{name: found for name in CHANNEL_KEYS if (found := getattr(beside, name)) is not None})
+
+
+def _choose_array(shapes: dict[str, Shape]) -> str:
+    others = {"faces", "triangles", *(key for keys in CHANNEL_KEYS.values() for key in keys)}
+    candidates = [key for key in shapes if key in POINT_KEYS] or [key for key in shapes if key not in others]
+    if not candidates:
+        raise PoemError("none of the arrays has the shape (points, 3); save the cloud as `points`")
+    if len(candidates) > 1:
+        raise PoemError(f"any of {', '.join(candidates)[:120]} may be the points; choose one with --columns NAME")
+    return candidates[0]
+
+
+def _read_header(file: IO[bytes]) -> tuple[Shape, bool, np.dtype]:
+    first_version = np.lib.format.read_magic(file) == (1, 0)
+    try:
+        return (np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0)(file)
+    except (SyntaxError, TokenError) as error:
+        raise PoemError("the NPY header is damaged") from error
+
+
+def _check_array(shape: Shape, dtype: np.dtype) -> None:
+    if dtype.hasobject or not (dtype.kind in "fiu" or dtype.names):
         raise PoemError(f"the array holds {dtype.name} values, not real numbers")
-    if dtype.names:
-        check_count(prod(shape))
-        return from_fields(named_fields(map_records(path, dtype, prod(shape), offset)))
-    rows, width = shape[-2:] if len(shape) >= 2 and prod(shape[:-2]) == 1 else (0, 0)
-    channels_first = width > MAX_COLUMNS and 3 <= rows <= MAX_COLUMNS
-    if not channels_first and not 3 <= width <= MAX_COLUMNS:
-        raise PoemError(f"expected one cloud of shape (points, 3) or with more columns, found {shape}")
-    check_count(width if channels_first else rows)
-    values = map_records(path, dtype, rows * width, offset, "values")
-    table = values.reshape((rows, width), order="F" if fortran_order else "C")
-    return from_table(table.T if channels_first else table)
+    values_a_point = 1 if dtype.names else min([size for size in shape if size > 1] if shape[1:] else [], default=1)
+    check_count(prod(shape) // min(values_a_point, MAX_COLUMNS))
 
 
-def read_bin(path: Path, columns: int | None) -> Cloud:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = file.read(80_000)
-    if columns is None and _is_sydney(start, size):
-        check_count(size // SYDNEY_RECORD.itemsize)
-        records = map_records(path, SYDNEY_RECORD, -(-size // SYDNEY_RECORD.itemsize))
-        return replace(from_fields(named_fields(records)), up=SYDNEY_UP)
-    if columns is not None and not 3 <= columns <= MAX_COLUMNS:
-        raise PoemError(f"a point has 3 to {MAX_COLUMNS} columns, not {columns}")
-    values = np.frombuffer(start, "<f4", len(start) // 4)
-    if columns is None and (abs(values[np.isfinite(values)]).max(initial=0) > 1e12 or _is_text(start)):
-        raise PoemError("the contents are not float32 coordinates")
-    width = columns or _usual_width(path, values, size)
-    check_count(size // (4 * width))
-    if size % (4 * width):
-        raise PoemError(f"{size:,} bytes are not whole points of {width} floats; {_fitting_widths(size)}")
-    table = map_records(path, np.dtype("<f4"), size // 4).reshape(-1, width)
-    if width in (4, 5):
-        return from_fields(dict(zip(("x", "y", "z", "intensity"), table.T, strict=False)))
-    return from_table(table)
+def _from_array(array: np.ndarray, given: Columns) -> Cloud:
+    if array.dtype.names:
+        fields = named_fields(array.reshape(-1))
+        # NumPy numbers the fields that were given no names, as librealsense's vertices are.
+        if given.names or list(fields) == [f"f{number}" for number in range(len(fields))]:
+            columns = [column for column in fields.values() if column.ndim == 1]
+            cloud = from_unnamed(side_by_side(columns, np.float64), given)
+        else:
+            cloud = from_fields(fields)
+        return replace(cloud, organised=array.squeeze().ndim == 2)
+    while array.ndim > 2 and 1 in array.shape[:-1]:
+        array = array.squeeze(array.shape.index(1))
+    if array.ndim == 2:
+        return from_unnamed(array, given)
+    if array.ndim != 3 or array.shape[2] not in (3, 4, given.count) or not array.size:
+        raise PoemError(f"expected one cloud of shape (points, 3) or (height, width, 3 or 4), found {array.shape}")
+    return _from_grid(array, given)
 
 
-def _is_sydney(start: bytes, size: int) -> bool:
-    """Each record opens with the time in microseconds, and an object is scanned within seconds."""
-    times = np.frombuffer(start, SYDNEY_RECORD, len(start) // SYDNEY_RECORD.itemsize)["t"]
-    return size >= 2 * SYDNEY_RECORD.itemsize and 1e15 < times.min() <= times.max() < min(2e15, times.min() + 1e8)
+def _from_grid(grid: np.ndarray, given: Columns) -> Cloud:
+    height, width, values = grid.shape
+    if given.count is None and (grid.dtype == np.uint8 or _is_batch(grid)):
+        kind = "a colour image" if grid.dtype == np.uint8 else f"a batch of {height:,} clouds"
+        raise PoemError(
+            f"the array {grid.shape} looks like {kind}; if it is one sensor's grid, give --columns {values}"
+        )
+    table = grid.reshape(height * width, values)
+    # Some cameras pack a colour into the bits of the fourth float, in an order that the array does not state.
+    if values == 4 and not given.names and np.fmax.reduce(abs(table[:, 3])) > 1e30:
+        table = table[:, :3]
+    return replace(given.cloud(table), organised=True)
 
 
-def _is_text(start: bytes) -> bool:
-    return start.isascii() and b"\0" not in start
-
-
-def _usual_width(path: Path, values: np.ndarray, size: int) -> int:
-    """KITTI's 4 floats end in a reflectance, and nuScenes' 5 in a beam's number. Nothing else is guessed."""
-    beams = values[4::5]
-    if path.name.lower().endswith(".pcd.bin") or (
-        size % 20 == 0 and (beams == beams.round().clip(0, 255)).all() and (values != values.round()).any()
-    ):
-        return 5
-    if size % 16 == 0 and (values[3::4] < 0).any():
-        raise PoemError(f"not KITTI's x, y, z and reflectance, as the fourth is negative; {_fitting_widths(size)}")
-    return 4
-
-
-def _fitting_widths(size: int) -> str:
-    widths = [str(width) for width in range(3, 10) if size % (4 * width) == 0]
-    return f"--columns {' or '.join(widths)} would fit" if widths else "the file may be truncated"
+def _is_batch(grid: np.ndarray) -> bool:
+    """A sensor's neighbouring pixels lie close together. Failing that, a batch shows in its shape or its radii of 1."""
+    rows = grid[:: max(1, len(grid) // 16), :4096, :3].astype(np.float64)
+    rows[~rows.any(2)] = np.nan
+    steps, leaps = (np.linalg.norm(rows - np.roll(rows, by, 1), axis=2) for by in (1, rows.shape[1] // 2))
+    steps, leaps = steps[np.isfinite(steps)], leaps[np.isfinite(leaps)]
+    if not (len(steps) and len(leaps)) or np.median(steps) <= np.median(leaps) / 4:
+        return False
+    radii = np.fmax.reduce(np.linalg.norm(rows, axis=2), axis=1)
+    return bool(max(grid.shape[:2]) > 4 * min(grid.shape[:2]) or np.allclose(radii, 1, atol=1e-3))

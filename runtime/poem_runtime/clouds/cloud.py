@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -10,11 +11,12 @@ from poem_runtime.errors import PoemError
 MAX_POINTS = 200_000_000
 ROWS_IN_CACHE = 1 << 14
 
-FIELD_NAMES = {
-    "normals": (("nx", "ny", "nz"), ("normal_x", "normal_y", "normal_z"), ("normalx", "normaly", "normalz")),
-    "colors": (("red", "green", "blue"), ("r", "g", "b"), ("diffuse_red", "diffuse_green", "diffuse_blue")),
-    "intensity": (("intensity",), ("scalar_intensity",), ("reflectance",), ("reflectivity",), ("i",)),
+SPELLINGS = {
+    "normals": ("nx ny nz", "normal_x normal_y normal_z", "normalx normaly normalz", "normals_0 normals_1 normals_2"),
+    "colors": ("red green blue", "r g b", "diffuse_red diffuse_green diffuse_blue", "rf gf bf", "rgb_0 rgb_1 rgb_2"),
+    "intensity": ("intensity", "scalar_intensity", "reflectance", "reflectivity", "i"),
 }
+FIELD_NAMES = {channel: [spelling.split() for spelling in spellings] for channel, spellings in SPELLINGS.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,15 +32,29 @@ class Cloud:
     non_finite: int = 0  # points left out for a NaN or an infinity
     organised: bool = False  # stored as a sensor's grid, where (0, 0, 0) stands for a missing return
     up: str | None = None  # the upright axis, where the format fixes one
+    withheld: int = 0  # points left out because the file marks them as not to be used. Readers make them NaN
+    kept: np.ndarray | None = None  # bool, for each row of the file: whether it is in `points`. None if all are
 
     def __len__(self) -> int:
         return len(self.points)
 
+    @property
+    def left_out(self) -> int:
+        return self.non_finite + self.withheld
+
     def select(self, chosen: np.ndarray) -> "Cloud":
-        """The points that a mask or indices choose, without faces."""
+        """The points that a mask or indices choose, without faces or their places in the file."""
         names = ("points", "normals", "colors", "intensity", "extra")
         arrays = {name: values[chosen] for name in names if (values := getattr(self, name)) is not None}
-        return replace(self, faces=None, **arrays)
+        return replace(self, faces=None, kept=None, **arrays)
+
+    def per_row(self, values: np.ndarray, fill: float = -1) -> np.ndarray:
+        """From a value for each point to one for each row of the file, with `fill` in the rows that were left out."""
+        if self.kept is None:
+            return values
+        rows = np.full((len(self.kept), *values.shape[1:]), fill, values.dtype)
+        rows[self.kept] = values
+        return rows
 
 
 def check_count(count: int, what: str = "points") -> None:
@@ -51,6 +67,12 @@ def check_count(count: int, what: str = "points") -> None:
 def check_held(claimed: int, held: int, what: str = "points") -> None:
     if held < claimed:
         raise PoemError(f"truncated: the header claims {claimed:,} {what} but the file holds {max(held, 0):,}")
+
+
+def map_records(path: Path, dtype: np.dtype, count: int, offset: int = 0, what: str = "points") -> np.ndarray:
+    """A view of `count` records in a file, once it is certain that the file holds them."""
+    check_held(count, (path.stat().st_size - offset) // max(dtype.itemsize, 1), what)
+    return np.asarray(np.memmap(path, dtype, "r", offset, (count,))) if count else np.empty(0, dtype)
 
 
 def side_by_side(columns: Sequence[np.ndarray], dtype: type) -> np.ndarray:
@@ -94,6 +116,18 @@ def from_fields(fields: Mapping[str, np.ndarray]) -> Cloud:
     )
 
 
+def unpack_colors(fields: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """PCL and ROS keep a colour in the bytes of one 32-bit field, whatever its type."""
+    packed = fields.get("rgb", fields.get("rgba"))
+    if packed is None or packed.itemsize != 4 or packed.ndim != 1:
+        return dict(fields)
+    octets = packed[:, None].view(np.uint8).T
+    return {
+        **fields,
+        **dict(zip(("blue", "green", "red"), octets[:: -1 if packed.dtype.str[0] == ">" else 1], strict=False)),
+    }
+
+
 def named_fields(records: np.ndarray) -> dict[str, np.ndarray]:
     return {name.lower(): records[name] for name in records.dtype.names or ()}
 
@@ -118,17 +152,44 @@ def guess_channels(table: np.ndarray) -> dict[str, int]:
         values = sample[:, first : first + 3]
         if values.shape[1] < 3 or not len(values):
             return None
-        lengths = np.linalg.norm(values, axis=1)
-        if lengths.any() and np.mean(abs(lengths[lengths > 0] - 1) < 0.02) > 0.9:
+        if is_unit(values):
             return "normals"
-        whole = (values == values.round()).all() and values.max() <= 65535
-        return "colors" if values.min() >= 0 and (whole or values.max() <= 1) else None
+        highest = 65535 if is_whole(values) else 255
+        return "colors" if 0 <= values.min() <= values.max() <= highest else None
 
-    found = {"intensity": 3} if width == 4 or (width in (7, 10) and triple(3) != "normals" and triple(4)) else {}
+    found = {"intensity": 3} if width == 4 else {}
+    if triple(3) != "normals" and triple(4):
+        intensity_first = triple(3) is None or triple(4) == "normals" or _starts_with_intensity(sample[:, 3:7])
+        if intensity_first is None:
+            return {}
+        found = {"intensity": 3} if intensity_first else {}
     for first in range(3 + len(found), min(width, 9), 3):
         if channel := triple(first):
             found.setdefault(channel, first)
     return found
+
+
+def _starts_with_intensity(four: np.ndarray) -> bool | None:
+    """Tells `intensity r g b` from `r g b label` by which end is unlike the middle two. None if both are."""
+    middle = four[:, 1:3]
+    variety = min(len(np.unique(column)) for column in middle.T)
+    full_scale = next(scale for scale in (1, 255, 65535) if middle.max() <= scale)
+
+    def is_unlike(column: np.ndarray) -> bool:
+        out_of_scale = not middle.max(0).min() / 4 <= column.max() <= full_scale
+        return out_of_scale or is_whole(column) != is_whole(middle) or 2 * len(np.unique(column)) <= variety
+
+    first, last = is_unlike(four[:, 0]), is_unlike(four[:, 3])
+    return None if first and last else not last
+
+
+def is_whole(values: np.ndarray) -> bool:
+    return bool((values == values.round()).all())
+
+
+def is_unit(vectors: np.ndarray) -> bool:
+    lengths = np.linalg.norm(vectors, axis=1)
+    return bool(lengths.any() and np.mean(abs(lengths[lengths > 0] - 1) < 0.02) > 0.9)
 
 
 def triangulate(corners: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -165,7 +226,8 @@ def keep_finite(cloud: Cloud) -> Cloud:
     if finite is None:
         return replace(cloud, faces=faces)
     if not finite.any():
-        raise PoemError(f"none of the {len(cloud):,} points is finite")
+        state = "finite and not withheld" if cloud.withheld else "finite"
+        raise PoemError(f"none of the {len(cloud):,} points is {state}")
     if faces is not None:
         faces = (np.cumsum(finite) - 1)[faces[finite[faces].all(1)]]
     # Closing the gaps in place spares a second copy of the largest array.
@@ -174,5 +236,6 @@ def keep_finite(cloud: Cloud) -> Cloud:
         block = cloud.points[first : first + ROWS_IN_CACHE].compress(finite[first : first + ROWS_IN_CACHE], 0)
         cloud.points[kept : kept + len(block)] = block
         kept += len(block)
+    non_finite = len(cloud) - kept - cloud.withheld
     others = replace(cloud, points=finite).select(finite)
-    return replace(others, points=cloud.points[:kept], faces=faces, non_finite=len(cloud) - kept)
+    return replace(others, points=cloud.points[:kept], faces=faces, non_finite=non_finite, kept=finite)

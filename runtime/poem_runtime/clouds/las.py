@@ -12,6 +12,7 @@ from poem_runtime.errors import PoemError
 POINTS_AT_ONCE = 1 << 17
 SMALLEST_HEADER = 227
 RECORD_HEADER = 54
+UNCHUNKED_COMPRESSOR = 1
 
 
 def read_las(path: Path) -> Cloud:
@@ -22,6 +23,7 @@ def read_las(path: Path) -> Cloud:
             header = reader.header
             check_count(header.point_count)
             if header.are_points_compressed:
+                _check_compressor(header)
                 _check_chunk_table(path, header.offset_to_point_data, size)
             else:
                 check_held(header.point_count, (size - header.offset_to_point_data) // header.point_format.size)
@@ -42,6 +44,16 @@ def _check_offsets(path: Path, size: int) -> None:
     check_held(records, (first_point - SMALLEST_HEADER) // RECORD_HEADER, "variable-length records")
 
 
+def _check_compressor(header: laspy.LasHeader) -> None:
+    for record in header.vlrs.get("LasZipVlr"):
+        compressor, _, major, minor = struct.unpack_from("<HHBB", record.record_data)
+        if compressor == UNCHUNKED_COMPRESSOR:
+            raise PoemError(
+                f"compressed by the old LASzip {major}.{minor}, whose method lazrs does not expand; "
+                "convert it with: laszip -i FILE.laz -o FILE.las"
+            )
+
+
 def _check_chunk_table(path: Path, first_point: int, size: int) -> None:
     """lazrs allocates the table of compressed chunks unchecked, and ends the process if it cannot."""
     import lazrs  # noqa: F401  (so that its absence is reported as a missing extra)
@@ -59,7 +71,7 @@ def _read_points(reader: laspy.LasReader) -> Cloud:
     header = reader.header
     has_colors = "red" in header.point_format.dimension_names
     points, colors, intensity = np.empty((0, 3)), np.empty((0, 3 * has_colors), np.uint16), np.empty(0, np.uint16)
-    held = 0
+    held = withheld = 0
     try:
         for block in reader.chunk_iterator(POINTS_AT_ONCE):
             rows = slice(held, held + len(block))
@@ -71,10 +83,16 @@ def _read_points(reader: laspy.LasReader) -> Cloud:
                     array.resize((capacity, *array.shape[1:]), refcheck=False)
             for axis, name in enumerate("XYZ"):
                 points[rows, axis] = block.array[name] * header.scales[axis] + header.offsets[axis]
+            # LAS 1.0 has no flags: the whole byte is the class.
+            if header.version.minor:
+                flagged = rows.start + np.flatnonzero(np.asarray(block.withheld))
+                points[flagged] = np.nan
+                withheld += len(flagged)
             intensity[rows] = block.array["intensity"]
             if has_colors:
                 colors[rows] = side_by_side([block.array[name] for name in ("red", "green", "blue")], np.uint16)
     except RuntimeError as error:
         raise PoemError(f"truncated or damaged: the {header.point_count:,} points do not expand ({error})") from error
     check_held(header.point_count, held)
-    return Cloud(points, colors=to_colors(list(colors.T)) if has_colors else None, intensity=intensity)
+    as_bytes = to_colors(list(colors.T)) if has_colors else None
+    return Cloud(points, colors=as_bytes, intensity=intensity, up="z", withheld=withheld)

@@ -1,4 +1,5 @@
-"""OFF, OBJ and STL through trimesh's loaders, with the checks that they leave out."""
+"""OFF, OBJ and STL. trimesh refuses OFF polygons of mixed size and spare bytes after an STL, and splits an OBJ's
+vertices along its texture seams, so it reads only the text form of STL."""
 
 import io
 import re
@@ -6,85 +7,88 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from trimesh.exchange.obj import load_obj
-from trimesh.exchange.off import load_off
-from trimesh.exchange.stl import load_stl_ascii, load_stl_binary
 
-from poem_runtime.clouds.cloud import Cloud, check_count, check_held, to_colors
-from poem_runtime.clouds.text import open_text
+from poem_runtime.clouds.cloud import Cloud, check_count, check_held, map_records, to_colors, triangulate
+from poem_runtime.clouds.numerals import open_text, plain_numbers
 from poem_runtime.errors import PoemError
 
-STL_HEADER, STL_TRIANGLE = 84, 50
+STL_HEADER = 84
+STL_TRIANGLE = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("attribute", "<u2")])
+
+
+def _plain_text(path: Path) -> str:
+    with open_text(path) as file:
+        return plain_numbers(file.read())
 
 
 def read_off(path: Path) -> Cloud:
-    with open_text(path) as file:
-        lines = (line for raw in file if (line := raw.partition("#")[0].strip()))
-        # ModelNet glues the counts to the keyword: "OFF700 664 0".
-        keyword = re.fullmatch(r"(?:ST)?(C?)(N?)OFF\s*(.*)", next(lines, ""), re.IGNORECASE)
-        if not keyword:
-            raise PoemError("not an OFF file: it does not begin with 'OFF'")
-        counts = (keyword[3] or next(lines, "")).split()
-        if len(counts) < 2:
-            raise PoemError("truncated: the vertex and face counts are missing")
-        vertices, faces = int(counts[0]), int(counts[1])
-        check_count(vertices, "vertices")
-        body = list(lines)
+    lines = (line for raw in _plain_text(path).split("\n") if (line := raw.partition("#")[0].strip()))
+    # ModelNet glues the counts to the keyword: "OFF700 664 0".
+    keyword = re.fullmatch(r"(?:ST)?(C?)(N?)OFF\s*(.*)", next(lines, ""), re.IGNORECASE)
+    if not keyword:
+        raise PoemError("not an OFF file: it does not begin with 'OFF'")
+    counts = (keyword[3] or next(lines, "")).split()
+    if len(counts) < 2:
+        raise PoemError("truncated: the vertex and face counts are missing")
+    vertices, faces = int(counts[0]), int(counts[1])
+    check_count(vertices, "vertices")
+    body = list(lines)
     check_held(vertices, len(body), "vertices")
     check_held(faces, len(body) - vertices, "faces")
-    if faces and len(last := body[vertices + faces - 1].split()) <= int(last[0]):
-        check_held(faces, faces - 1, "faces")
     if not vertices:
         raise PoemError("there are no points")
-    mesh = load_off(io.StringIO("\n".join(["OFF", f"{vertices} {faces} 0", *body])))
-    cloud = Cloud(mesh["vertices"], faces=mesh["faces"])
-    if keyword[2]:
-        cloud = replace(cloud, normals=np.loadtxt(body[:vertices], np.float32, usecols=(3, 4, 5), ndmin=2))
-    if keyword[1]:
-        columns = range(6, 9) if keyword[2] else range(3, 6)
-        cloud = replace(cloud, colors=to_colors(list(np.loadtxt(body[:vertices], usecols=columns, ndmin=2).T)))
-    return cloud
+    corners: list[str] = []
+    sizes = []
+    for number, line in enumerate(body[vertices : vertices + faces]):
+        size, *words = line.split()
+        if not 0 <= int(size) <= len(words):
+            check_held(faces, number, "faces")
+        sizes.append(int(size))
+        corners += words[: int(size)]  # a colour may follow
+
+    def triple(first: int) -> np.ndarray:
+        return np.loadtxt(body[:vertices], usecols=range(first, first + 3), ndmin=2)
+
+    return Cloud(
+        triple(0),
+        triple(3).astype(np.float32) if keyword[2] else None,
+        to_colors(list(triple(6 if keyword[2] else 3).T)) if keyword[1] else None,
+        faces=triangulate(np.array(corners, np.int64), np.array(sizes)),
+    )
 
 
 def read_obj(path: Path) -> Cloud:
-    """trimesh splits vertices along texture seams and between materials, so it is given the bare geometry."""
     vertices: list[str] = []
-    faces: list[str] = []
+    colors: list[str] = []
     normals: list[list[str]] = []
     normal_of: dict[int, int] = {}
-    highest = 0
+    corners: list[int] = []
+    sizes = []
 
     def position(index: str, defined: int) -> int:
         return int(index) + defined if index.startswith("-") else int(index) - 1
 
-    with open_text(path) as file:
-        lines = file.read().replace("\\\n", " ").split("\n")
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(_plain_text(path).replace("\\\n", " ").split("\n"), 1):
         keyword, *words = line.partition("#")[0].split() or [""]
         if keyword in ("v", "vn", "f") and len(words) < 3:
             raise PoemError(f"line {number} is cut short: {line.strip()[:60]!r}")
         if keyword == "v":
-            vertices.append(" ".join(["v", *words[: 6 if len(words) >= 6 else 3]]))
+            vertices.append(" ".join(words[:3]))
+            if len(words) >= 6:
+                colors.append(" ".join(words[3:6]))
         elif keyword == "vn":
             normals.append(words[:3])
         elif keyword == "f":
-            corners = [(position(c[0], len(vertices)), c[2:]) for c in (word.split("/") for word in words)]
-            normal_of.update((vertex, position(rest[0], len(normals))) for vertex, rest in corners if any(rest))
-            if min(corners)[0] < 0:
-                raise PoemError(f"the face on line {number} uses a vertex that is not in the file")
-            highest = max(highest, max(corners)[0])
-            faces.append(" ".join(["f", *(str(vertex + 1) for vertex, _ in corners)]))
+            for vertex, *rest in (word.split("/") for word in words):
+                corners.append(position(vertex, len(vertices)))
+                if any(rest[1:]):
+                    normal_of[corners[-1]] = position(rest[1], len(normals))
+            sizes.append(len(words))
     if not vertices:
         raise PoemError("not an OBJ file, or an empty one: no line begins with 'v'")
-    if highest >= len(vertices):
-        raise PoemError(f"a face uses a vertex that is not among the {len(vertices):,} in the file")
-    loaded = load_obj(io.StringIO("\n".join(vertices + faces)), maintain_order=True, skip_materials=True)
-    mesh = next(iter(loaded["geometry"].values())) if faces else loaded
-    if np.shape(mesh["vertices"]) != (len(vertices), 3):
-        raise PoemError("a vertex has a coordinate that is not a number")
-    cloud = Cloud(np.array(mesh["vertices"], np.float64), faces=mesh.get("faces"))
-    if mesh.get("vertex_colors") is not None:
-        cloud = replace(cloud, colors=to_colors(list(mesh["vertex_colors"].T[:3])))
+    cloud = Cloud(np.loadtxt(vertices, ndmin=2), faces=triangulate(np.array(corners, np.int64), np.array(sizes)))
+    if len(colors) == len(vertices):
+        cloud = replace(cloud, colors=to_colors(list(np.loadtxt(colors, ndmin=2).T)))
     if normals and (normal_of or len(normals) == len(vertices)):
         rows = [normal_of.get(vertex, -1) for vertex in range(len(vertices))] if normal_of else range(len(vertices))
         cloud = replace(cloud, normals=np.array([*normals, ["0"] * 3], np.float32)[list(rows)])
@@ -92,27 +96,34 @@ def read_obj(path: Path) -> Cloud:
 
 
 def read_stl(path: Path) -> Cloud:
-    size = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(1024)
-        triangles = int.from_bytes(start[80:STL_HEADER], "little")
-        file.seek(max(0, size - 1024))
-        end = file.read()
-        file.seek(0)
-        # Binary files may begin with "solid" too, but their count of triangles holds a zero byte or fits the size.
-        if b"\0" in start or size == STL_HEADER + STL_TRIANGLE * triangles:
-            check_held(max(triangles, 1), (size - STL_HEADER) // STL_TRIANGLE, "triangles")
-            check_count(triangles // 2, "vertices")
-            if size != STL_HEADER + STL_TRIANGLE * triangles:
-                raise PoemError(f"not an STL file: {size:,} bytes do not fit the header's {triangles:,} triangles")
-            return _join_corners(load_stl_binary(file)["vertices"])
-    if not start.decode("utf-8-sig", "replace").lstrip().lower().startswith("solid"):
+    claimed = int.from_bytes(start[80:STL_HEADER], "little")
+    held, spare = divmod(path.stat().st_size - STL_HEADER, STL_TRIANGLE.itemsize)
+    # Binary files may begin with "solid" too, but their count of triangles holds a zero byte or fits the size.
+    if b"\0" not in start and (held, spare) != (claimed, 0):
+        return _read_text_stl(path)
+    check_held(max(claimed, 1), held, "triangles")
+    check_count(held // 2, "vertices")
+    triangles = map_records(path, STL_TRIANGLE, held, STL_HEADER)
+    # A writer that streams may leave the count at zero. Other bytes after the triangles are padding or a note.
+    if not claimed and spare:
+        raise PoemError("not an STL file: the header counts no triangles, and the rest are not whole ones")
+    if claimed and not spare and triangles["corners"][claimed:].any():
+        raise PoemError(f"the header claims {claimed:,} triangles but the file holds {held:,}")
+    return _join_corners(triangles["corners"][: claimed or held].reshape(-1, 3))
+
+
+def _read_text_stl(path: Path) -> Cloud:
+    from trimesh.exchange.stl import load_stl_ascii
+
+    text = _plain_text(path).lower()
+    if not text.lstrip().startswith("solid"):
         raise PoemError("not an STL file: it is text, and does not begin with 'solid'")
-    if b"endsolid" not in end.lower().rpartition(b"vertex ")[2]:
+    if text.rfind("endsolid") <= text.rfind("endloop") or text.count("endloop") < text.count("outer loop"):
         raise PoemError("truncated: the last solid has no 'endsolid'")
-    with open_text(path) as text:
-        # Facet normals follow from the corners, and exporters print broken ones such as "-1.#IND00".
-        loaded = load_stl_ascii(io.StringIO(re.sub(r"(?i)facet\s+normal.*", "", text.read())))
+    # Facet normals follow from the corners, and exporters print broken ones.
+    loaded = load_stl_ascii(io.StringIO(re.sub(r"facet\s+normal.*", "", text)))
     solids = loaded["geometry"].values() if "geometry" in loaded else [loaded]
     return _join_corners(np.concatenate([np.empty((0, 3)), *(solid["vertices"] for solid in solids)]))
 

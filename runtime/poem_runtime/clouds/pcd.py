@@ -1,6 +1,7 @@
 """PCD through pypcd4, after checking the header's claims against the file."""
 
 import io
+import re
 import struct
 from dataclasses import replace
 from itertools import islice
@@ -10,8 +11,17 @@ from typing import BinaryIO
 import numpy as np
 from pypcd4 import Encoding, MetaData, PointCloud
 
-from poem_runtime.clouds.arrays import map_records
-from poem_runtime.clouds.cloud import Cloud, check_count, check_held, from_fields, named_fields
+from poem_runtime.clouds.cloud import (
+    Cloud,
+    check_count,
+    check_held,
+    from_fields,
+    is_whole,
+    map_records,
+    named_fields,
+    unpack_colors,
+)
+from poem_runtime.clouds.numerals import LINES_AT_ONCE, parse_rows
 from poem_runtime.errors import PoemError
 
 MAX_HEADER_LINES = 1000
@@ -30,10 +40,7 @@ def read_pcd(path: Path) -> Cloud:
             fields = named_fields(map_records(path, header.build_dtype(), header.points, file.tell()))
         else:
             fields = named_fields(_read_compressed(file, header, path.stat().st_size))
-    packed = fields.get("rgb", fields.get("rgba"))
-    if packed is not None and packed.itemsize == 4:
-        fields.update(zip(("blue", "green", "red"), packed[:, None].view(np.uint8).T, strict=False))
-    return replace(from_fields(fields), organised=header.height > 1)
+    return replace(from_fields(unpack_colors(fields)), organised=header.height > 1)
 
 
 def _read_header(file: BinaryIO) -> MetaData:
@@ -54,7 +61,7 @@ def _read_header(file: BinaryIO) -> MetaData:
     kept = [position for position, count in enumerate(counts) if count]
     width, height = int(entries["WIDTH"][0]), int(entries.get("HEIGHT", ["1"])[0])
     return MetaData(
-        fields=tuple(f"padding{at}" if entries["FIELDS"][at] == "_" else entries["FIELDS"][at] for at in kept),
+        fields=tuple(_plain_names([entries["FIELDS"][at].lower() for at in kept])),
         size=tuple(int(entries["SIZE"][at]) for at in kept),
         type=tuple(entries["TYPE"][at].upper() for at in kept),  # type: ignore[misc]
         count=tuple(counts[at] for at in kept),
@@ -65,23 +72,38 @@ def _read_header(file: BinaryIO) -> MetaData:
     )
 
 
+def _plain_names(names: list[str]) -> list[str]:
+    """pypcd4 cuts a name such as Roughness_(0.5) in pieces, and NumPy takes no name twice."""
+    if repeated := [axis for axis in "xyz" if names.count(axis) > 1]:
+        raise PoemError(f"the header has more than one field {repeated[0]}")
+    return [
+        name if re.fullmatch("[a-z][a-z0-9_]*", name) and names.index(name) == at else f"unnamed{at}"
+        for at, name in enumerate(names)
+    ]
+
+
 def _read_text(file: BinaryIO, header: MetaData) -> dict[str, np.ndarray]:
     """pypcd4 splits on single spaces only, and would round map coordinates to their declared float."""
-    names = header.build_dtype().names or ()
-    start = file.tell()
-    if not file.read(1 << 12).strip():
-        check_held(header.points, 0)
-    file.seek(start)
-    table = np.loadtxt(file, ndmin=2)
-    check_held(header.points, len(table))
-    if table.shape[1] != len(names):
-        raise PoemError(f"points have {table.shape[1]} values, but the header names {len(names)}")
-    fields = {name.lower(): column for name, column in zip(names, table.T, strict=True)}
+    types = header.build_dtype()
+    names = types.names or ()
+    lines = (line.decode("latin-1") for line in file if line.lstrip()[:1] not in b"#")
+    blocks = []
+    float_colors = {name for name in ("rgb", "rgba") if name in names and types[name].kind == "f"}
+    printed_as_floats = set()
+    while block := list(islice(lines, LINES_AT_ONCE)):
+        blocks.append(parse_rows(block))
+        if blocks[-1].shape[1] != len(names):
+            raise PoemError(f"points have {blocks[-1].shape[1]} values, but the header names {len(names)}")
+        for name in float_colors - printed_as_floats:
+            # A packed colour of type F is printed as that float, or by some releases of PCL as the integer of its bits.
+            cells = (cell for line in block for cell in line.split()[names.index(name) :][:1])
+            if not is_whole(np.nan_to_num(blocks[-1][:, names.index(name)])) or re.search("[.,eE]", "".join(cells)):
+                printed_as_floats.add(name)
+    check_held(header.points, sum(map(len, blocks)))
+    fields = dict(zip(names, np.concatenate(blocks).T, strict=True))
     for name in {"rgb", "rgba"} & set(fields):
-        # Packed colours are printed either as an integer or as the float with the same bits.
         column = fields[name]
-        whole = ((column == column.round()) & (column >= 0) & (column < 2**32)).all()
-        fields[name] = column.astype("<u4" if whole else "<f4")
+        fields[name] = column.astype("<f4") if name in printed_as_floats else column.astype(np.int64).astype("<u4")
     return fields
 
 

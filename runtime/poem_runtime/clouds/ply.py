@@ -8,14 +8,24 @@ from typing import BinaryIO
 
 import numpy as np
 
-from poem_runtime.clouds.arrays import map_records
-from poem_runtime.clouds.cloud import Cloud, check_count, check_held, from_fields, named_fields, triangulate
+from poem_runtime import kinds
+from poem_runtime.clouds.cloud import (
+    Cloud,
+    check_count,
+    check_held,
+    from_fields,
+    map_records,
+    named_fields,
+    triangulate,
+)
+from poem_runtime.clouds.numerals import parse_rows, plain_numbers
 from poem_runtime.errors import PoemError
 from poem_runtime.files import replacing
 
 MAX_HEADER_BYTES = 1 << 20
 BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4", "float": "f4"}
+TYPES |= {"double": "f8", "half": "f2", "bool": "u1", "byte": "u1", "ubyte": "u1"}
 CORNER_LISTS = ("vertex_indices", "vertex_index")
 PLURALS = {"vertex": "vertices", "face": "faces"}
 
@@ -30,6 +40,13 @@ class _Element:
     @property
     def plural(self) -> str:
         return PLURALS.get(self.name, f"{self.name} records")
+
+    def new_name(self, words: list[str]) -> str:
+        """A key for the next property. Exporters put spaces in names, and repeat them; the first of a name counts."""
+        name = "_".join(words)
+        if name in self.types and name in ("x", "y", "z"):
+            raise PoemError(f"the header has more than one property {name}")
+        return f"{name} {len(self.types)}" if name in self.types else name
 
 
 # A property's values; a list's lengths are under its name followed by this.
@@ -56,11 +73,11 @@ def read_ply(path: Path) -> Cloud:
 def write_ply(path: Path, points: np.ndarray, colors: np.ndarray, labels: np.ndarray) -> None:
     """Binary PLY with double coordinates, so that a georeferenced scan stays where it was."""
     properties = [f"double {axis}" for axis in "xyz"] + ["uchar red", "uchar green", "uchar blue", "int label"]
-    header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(points)}"]
+    header = ["ply", "format binary_little_endian 1.0", f"comment {kinds.MARK}", f"element vertex {len(points)}"]
     header += [f"property {entry}" for entry in properties] + ["end_header\n"]
     records = np.empty(len(points), [("xyz", "<f8", 3), ("rgb", "u1", 3), ("label", "<i4")])
     records["xyz"], records["rgb"], records["label"] = points, colors, labels
-    with replacing(path) as temporary, temporary.open("wb") as file:
+    with replacing(path, kinds.LABELLED_PLY) as temporary, temporary.open("wb") as file:
         file.write("\n".join(header).encode())
         file.write(records.data)
 
@@ -74,7 +91,7 @@ def _read_header(file: BinaryIO) -> tuple[bool, list[_Element]]:
     def dtype(name: str) -> np.dtype:
         if encoding not in BYTE_ORDERS:
             raise PoemError(f"unknown PLY format {encoding!r}")
-        if name not in TYPES and name != "double" and not name.startswith(("int", "uint", "float")):
+        if name not in TYPES and not name.startswith(("int", "uint", "float")):
             raise PoemError(f"unknown PLY type {name!r}")
         return np.dtype(BYTE_ORDERS[encoding] + np.dtype(TYPES.get(name, name)).str[1:])
 
@@ -88,20 +105,21 @@ def _read_header(file: BinaryIO) -> tuple[bool, list[_Element]]:
                 elements.append(_Element(name, int(count)))
                 # A closed mesh has two faces for each vertex.
                 check_count(int(count) // (2 if name == "face" else 1), elements[-1].plural)
-            case ["property", "list", length_type, item_type, name] if elements:
+            case ["property", "list", length_type, item_type, *words] if elements and words:
+                name = elements[-1].new_name(words)
                 elements[-1].types[name], elements[-1].length_types[name] = dtype(item_type), dtype(length_type)
-            case ["property", item_type, name] if elements and name not in elements[-1].types:
-                elements[-1].types[name] = dtype(item_type)
+            case ["property", item_type, *words] if elements and words:
+                elements[-1].types[elements[-1].new_name(words)] = dtype(item_type)
             case ["element" | "property", *_]:
                 raise PoemError(f"cannot read the header line {line.decode('latin-1').strip()[:60]!r}")
     raise PoemError("truncated: the header has no end_header line")
 
 
 def _read_text(file: BinaryIO, element: _Element) -> _Columns:
-    lines = islice((line for line in file if not line.isspace()), element.count)
+    lines = islice((line.decode("latin-1") for line in file if not line.isspace()), element.count)
     blocks = []
     while block := list(islice(lines, 1 << 16)):
-        if not block[-1].endswith(b"\n") and len(block[-1].split()) < len(element.types):
+        if not block[-1].endswith("\n") and len(block[-1].split()) < len(element.types):
             block.pop()
         if block:
             blocks.append(_split_lists(block, element) if element.length_types else _split_scalars(block, element))
@@ -111,8 +129,8 @@ def _read_text(file: BinaryIO, element: _Element) -> _Columns:
     return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
 
 
-def _split_scalars(lines: list[bytes], element: _Element) -> _Columns:
-    table = np.loadtxt(lines, ndmin=2)
+def _split_scalars(lines: list[str], element: _Element) -> _Columns:
+    table = parse_rows(lines)
     if table.shape[1] != len(element.types):
         raise PoemError(f"{element.plural} have {table.shape[1]} values, but the header names {len(element.types)}")
     # Text often has more digits than its declared float holds, and map coordinates need them all.
@@ -122,9 +140,9 @@ def _split_scalars(lines: list[bytes], element: _Element) -> _Columns:
     }
 
 
-def _split_lists(lines: list[bytes], element: _Element) -> _Columns:
+def _split_lists(lines: list[str], element: _Element) -> _Columns:
     values: dict[str, list] = {name: [] for name in [*element.types, *(n + LENGTHS for n in element.length_types)]}
-    for line in lines:
+    for line in plain_numbers("".join(lines)).splitlines():
         words, at = line.split(), 0
         for name in element.types:
             length = 1

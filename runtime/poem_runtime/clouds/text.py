@@ -1,4 +1,4 @@
-"""Text tables (XYZ, PTS, CSV, TXT), as scanners, scripts and spreadsheets write them."""
+"""Text tables (XYZ, PTS, ASC, CSV, TXT), as scanners, scripts and spreadsheets write them."""
 
 import csv
 import re
@@ -7,32 +7,27 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import TextIO
 
 import numpy as np
 
-from poem_runtime.clouds.arrays import SYDNEY_FIELDS, SYDNEY_UP
-from poem_runtime.clouds.cloud import FIELD_NAMES, Cloud, check_count, check_held, from_fields, from_table
+from poem_runtime.clouds.cloud import Cloud, check_count, check_held, from_fields
+from poem_runtime.clouds.columns import Columns, from_unnamed
+from poem_runtime.clouds.headers import find_axes, is_known, is_numbered, named_columns, plain_name
+from poem_runtime.clouds.numerals import LINES_AT_ONCE, NOT_FINITE, bounded_lines, open_text
+from poem_runtime.clouds.raw import SYDNEY_FIELDS, SYDNEY_UP
 from poem_runtime.errors import PoemError
 
-LINES_AT_ONCE = 1 << 14
-MAX_LINE = 1 << 16
 SEPARATORS = (";", "\t", "|", ",", None)  # None is any run of white space
 COMMENT = re.compile(r"\s*(//|%|#(?![A-Z/0]+[!?]|N/A))")  # #DIV/0! and #N/A are a spreadsheet's values
 SUMMARY_ROW = re.compile(r"\W*(total|sum|mean|average)\b", re.IGNORECASE)
 NUMBER_LIKE = re.compile(r"[-+(]?\d[\d\s.,']*[-)]?")
 MISSING = ("", "na", "n/a", "#n/a", "null", "none")
-COORDINATE_NAMES = (("x", "y", "z"), *(("easting", "northing", up) for up in ("elevation", "height", "altitude", "z")))
 COUNTER_NAMES = ("", "id", "index", "no", "nr", "point", "point_id", "t", "time", "timestamp")
 SYDNEY_TIME = re.compile(r"\d{8}T\d{6}(\.\d+)?")
 GROUPED_DIGITS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-
-
-def open_text(path: Path) -> TextIO:
-    with path.open("rb") as file:
-        if b"\0" in file.read(1024):
-            raise PoemError("not UTF-8 text: it is a binary file, or was saved as UTF-16")
-    return path.open(encoding="utf-8-sig", errors="replace")
+COLMAP_HEADER = "POINT3D_ID, X, Y, Z, R, G, B, ERROR, TRACK[]"
+# The columns that a suffix stands for, in a table of that width with no header.
+SUFFIX_NAMES = {".xyzrgb": "x y z r g b", ".xyzn": "x y z nx ny nz", ".pts": "x y z i r g b"}
 
 
 @dataclass(frozen=True)
@@ -50,42 +45,38 @@ class _Dialect:
         try:
             return float((cell.replace(",", ".") if self.decimal_comma else cell).replace("\N{MINUS SIGN}", "-"))
         except ValueError:
-            return None
+            return np.nan if NOT_FINITE.fullmatch(cell) else None
 
     def numeric_columns(self, line: str) -> list[int]:
         return [column for column, cell in enumerate(self.split(line)) if self.number(cell) is not None]
 
 
-def read_text(path: Path) -> Cloud:
+def read_text(path: Path, given: Columns) -> Cloud:
+    suffix = path.suffix.lower()
     with open_text(path) as file:
-        lines = _bounded_lines(file)
+        lines = bounded_lines(file)
         opening = list(islice(lines, 200))
+        if opening and opening[0].lower().split()[:1] == ["ncols"]:
+            raise PoemError("this is an ESRI grid of heights; convert it with: gdal_translate -of XYZ FILE FILE.xyz")
         start, dialect = _find_first_point(opening)
-        names = _column_names(opening[:start], opening[start], dialect)
-        columns = _choose_columns(names, opening[start:], dialect)
+        cells = dialect.split(opening[start])
+        # COLMAP ends each row with a list, of any length, of the images that see the point.
+        is_colmap = any(COLMAP_HEADER in line for line in opening[:start])
+        names = list("_xyzrgb") if is_colmap else _column_names(opening[:start], cells, dialect)
+        if not names and len(usual := SUFFIX_NAMES.get(suffix, "").split()) == len(cells):
+            names = usual
+        columns = _choose_columns(names, given, opening[start:], dialect)
         # A PTS file states the size of each scan in it, on a line of its own.
-        claims = [int(line) for line in opening[:start] if line.strip().isdecimal()][-1:]
-        is_pts = path.suffix.lower() == ".pts"
-        width = max(len(names), len(dialect.split(opening[start])))
-        parser = _Parser(dialect, list(columns.values()), width, claims if is_pts else None)
+        claims = [int(line) for line in opening[:start] if line.strip().isdecimal()][-1:] if suffix == ".pts" else None
+        parser = _Parser(dialect, list(columns.values()), None if is_colmap else max(len(names), len(cells)), claims)
         while start and parser.is_faulty_point(opening[start - 1]):
             start -= 1
         table = parser.parse(chain(opening[start:], lines), start + 1)
-    if is_pts:
-        check_held(sum(claims), len(table))
-    if "x" in columns:
-        cloud = from_fields(dict(zip(columns, table.T, strict=True)))
-        return replace(cloud, up=SYDNEY_UP) if names == list(SYDNEY_FIELDS) else cloud
-    if table.shape[1] > 3 and len(table) > 3 and table[0, 0] in (0, 1) and (np.diff(table[:, 0]) == 1).all():
-        raise PoemError("the first column counts the rows, so it may not be x; add a header line such as id,x,y,z")
-    return from_table(table)
-
-
-def _bounded_lines(file: TextIO) -> Iterator[str]:
-    while line := file.readline(MAX_LINE):
-        if len(line) == MAX_LINE:
-            raise PoemError(f"a line is longer than {MAX_LINE:,} characters; expected one point on each line")
-        yield line
+    check_held(sum(claims or ()), len(table))
+    if "x" not in columns:
+        return from_unnamed(table, given)
+    cloud = from_fields(dict(zip(columns, table.T, strict=True)))
+    return replace(cloud, up=SYDNEY_UP) if names == list(SYDNEY_FIELDS) else cloud
 
 
 def _find_first_point(lines: list[str]) -> tuple[int, _Dialect]:
@@ -133,41 +124,39 @@ def _has_decimal_commas(rows: list[list[str]], dialect: _Dialect) -> bool:
     return bool(with_commas)
 
 
-def _column_names(preamble: list[str], first_point: str, dialect: _Dialect) -> list[str]:
-    """The header's names in lower case, without units. It may lie above a row of units, or inside a comment."""
-    cells = dialect.split(first_point)
+def _column_names(preamble: list[str], cells: list[str], dialect: _Dialect) -> list[str]:
+    """The header's names, if there is a header. It may lie above a row of units, or inside a comment."""
     if len(cells) == len(SYDNEY_FIELDS) and SYDNEY_TIME.fullmatch(cells[0]):
         return list(SYDNEY_FIELDS)
     candidates = []
     for line in reversed(preamble):
-        bare = re.sub(r" *[(\[][^()\[\]]*[)\]]", "", line.lower().lstrip("#/% "))
+        bare = re.sub(r" *[(\[][^()\[\]]*[)\]]", "", line.lstrip("#/% "))
         for header in (dialect, _Dialect(","), _Dialect(None)):
-            names = [re.sub(r"\W+", "_", name).strip("_") for name in header.split(bare)]
-            names = [re.sub(r"^(?:pos|position|points?|coord)_?([xyz])$|^([xyz])_\w+$", r"\1\2", n) for n in names]
-            if any(set(axes) <= set(names) for axes in COORDINATE_NAMES):
+            names = [plain_name(name) for name in header.split(bare)]
+            if all(find_axes(names)):
                 if len(names) == len(cells) or (header.separator and len(names) > len(cells)):
                     return names
                 if header is dialect and header.separator and any(cells[len(names) :]):
                     raise PoemError(f"the header names {len(names)} columns but the first point has {len(cells)}")
                 if header is dialect and header.separator:
                     return names
-            if header is dialect and len(names) == len(cells) and any(names):
+            # Words between spaces, or before empty cells, may as well be a title.
+            is_header = sum(map(is_known, names)) > 1 or (header.separator and sum(map(bool, names)) >= 3)
+            if len(names) == len(cells) and is_header and (header is dialect or any(map(is_known, names))):
                 candidates.append(names)
-    return candidates[0] if candidates else []
+    return max(candidates, key=lambda names: sum(map(is_known, names)), default=[])
 
 
-def _choose_columns(names: list[str], lines: list[str], dialect: _Dialect) -> dict[str, int]:
+def _choose_columns(names: list[str], given: Columns, lines: list[str], dialect: _Dialect) -> dict[str, int]:
     """The columns to read, x, y and z first. Those of a table that does not name its axes are named by number."""
     width = len(dialect.split(lines[0]))
-    for axes in COORDINATE_NAMES:
-        if set(axes) <= set(names):
-            if repeated := [axis for axis in axes if names.count(axis) > 1]:
-                raise PoemError(f"the header has more than one column for {repeated[0]}")
-            known = {name for spellings in FIELD_NAMES.values() for spelling in spellings for name in spelling}
-            others = {name: column for column, name in enumerate(names[:width]) if name in known}
-            return {axis: names.index(name) for axis, name in zip("xyz", axes, strict=True)} | others
-    if len(present := set(names) & set("xyz")) == 2:
-        raise PoemError(f"the header has no column {(set('xyz') - present).pop()}")
+    if len(given.names) == 3 and set(given.names) <= set(names):
+        return named_columns(names[:width], given.names)
+    # In a table that is wider than it is long, the given names may be those of the rows.
+    if given.names and (names or width <= len(lines) or len(dialect.numeric_columns(lines[0])) < width):
+        return given.positions(width)
+    if all(find_axes(names)):
+        return named_columns(names[:width])
     # A column of grouped digits is read too, so that it is refused and not silently passed over.
     numeric = sorted(
         {column for line in lines for column in dialect.numeric_columns(line) if column < width}
@@ -175,6 +164,9 @@ def _choose_columns(names: list[str], lines: list[str], dialect: _Dialect) -> di
     )
     while names and len(numeric) > 3 and names[numeric[0]] in COUNTER_NAMES:
         numeric.pop(0)
+    heads = [names[column] for column in numeric] if names else []
+    if heads and not is_numbered(heads) and (len(heads) > 3 or any(map(is_known, heads))):
+        return named_columns(names)
     return {str(column): column for column in numeric}
 
 
@@ -182,7 +174,7 @@ def _choose_columns(names: list[str], lines: list[str], dialect: _Dialect) -> di
 class _Parser:
     dialect: _Dialect
     columns: list[int]
-    width: int
+    width: int | None  # None if rows may go on for any length
     claims: list[int] | None
 
     def parse(self, lines: Iterator[str], number: int) -> np.ndarray:
@@ -214,7 +206,8 @@ class _Parser:
         separator = self.dialect.separator
         if self.dialect.decimal_comma and separator != ",":
             block = [line.replace(",", ".") for line in block]
-        if any(map(SUMMARY_ROW.match, block[-4:])) or any(len(line.split(separator)) > self.width for line in block):
+        too_long = self.width and any(len(line.split(separator)) > self.width for line in block)
+        if too_long or any(map(SUMMARY_ROW.match, block[-4:])):
             return None
         try:
             with warnings.catch_warnings():
@@ -230,8 +223,9 @@ class _Parser:
         if self.claims is not None and line.strip().isdecimal():
             self.claims.append(int(line))
             return None
-        if len(cells) <= max(self.columns) or any(cells[self.width :]):
-            raise PoemError(f"line {number} has {len(cells)} values, not {self.width}: {line.strip()[:60]!r}")
+        if len(cells) <= max(self.columns) or (self.width and any(cells[self.width :])):
+            expected = self.width or len(self.columns)
+            raise PoemError(f"line {number} has {len(cells)} values, not {expected}: {line.strip()[:60]!r}")
         row = []
         for cell in (cells[column] for column in self.columns):
             value = np.nan if cell.lower() in MISSING else self.dialect.number(cell)
