@@ -17,7 +17,7 @@ from poem_runtime.kinds import Kind
 FileName = str | os.PathLike[str]
 
 
-def check_output(path: FileName, kind: Kind, inputs: Iterable[object] = ()) -> None:
+def check_output(path: FileName, kind: Kind | None, inputs: Iterable[object] = ()) -> None:
     """Refuse now what writing would refuse after the work, and an output that is one of the `inputs`.
 
     Inputs that name no file, such as None, a module or a pretrained name, are passed over.
@@ -25,7 +25,7 @@ def check_output(path: FileName, kind: Kind, inputs: Iterable[object] = ()) -> N
     check_outputs([(path, kind)], inputs)
 
 
-def check_outputs(outputs: Iterable[tuple[FileName, Kind]], inputs: Iterable[object] = ()) -> None:
+def check_outputs(outputs: Iterable[tuple[FileName, Kind | None]], inputs: Iterable[object] = ()) -> None:
     """`check_output` for several results, which must also differ from each other."""
     read = {_identity(name) for name in inputs if isinstance(name, str | os.PathLike) and os.path.isfile(name)}
     taken = set()

@@ -1,20 +1,20 @@
 """List the targets that `poem compile` knows."""
 
 import argparse
+import json
+from typing import Any
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON document")
 
 
-def run(args: argparse.Namespace) -> None:
-    import json
-
+def list_targets() -> list[dict[str, Any]]:
     from poem_compile.cpu.targets import TARGETS, host
 
     here = host()
     named = {"host": here, **TARGETS} if here else TARGETS
-    rows = [
+    return [
         {
             "name": name,
             "architecture": target.architecture.name,
@@ -23,6 +23,10 @@ def run(args: argparse.Namespace) -> None:
         }
         for name, target in named.items()
     ]
+
+
+def run(args: argparse.Namespace) -> None:
+    rows = list_targets()
     if args.json:
         print(json.dumps(rows))
         return

@@ -19,8 +19,14 @@ def build(
     benches: Sequence[dict[str, Any]] = (),
     float_twin_ms: float | None = None,
     points: int | None = None,
+    *,
+    int8_twin_ms: float | None = None,
+    scores: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """`float_twin_ms` is ONNX Runtime's time on the machine, point count and single thread of the last benchmark."""
+    """One artifact's report. `scores` are what `evaluate` gives.
+
+    The twins' times are ONNX Runtime's on the machine, point count and single thread of the last benchmark.
+    """
     manifest = artifact.manifest
     points = manifest.usual_points if points is None else points
     if not 1 <= points <= manifest.max_points or manifest.input_layout.points not in (None, points):
@@ -29,10 +35,12 @@ def build(
     report = count(manifest, points)
     report["counted"]["artifact_bytes"] = len(artifact.to_bytes())
     report["measured"] = [_measurement(check_bench(bench, manifest)) for bench in benches]
-    if float_twin_ms is not None and report["measured"] and not (last := report["measured"][-1])["emulated"]:
-        last |= {"float_twin_ms": float_twin_ms, "speedup": float_twin_ms / last["latency_ms"]["median"]}
-        report["speedup"]["measured"] = last["speedup"]
-    return report
+    if report["measured"] and not (last := report["measured"][-1])["emulated"]:
+        over_float, over_int8 = (ms and ms / last["latency_ms"]["median"] for ms in (float_twin_ms, int8_twin_ms))
+        last |= {"float_twin_ms": float_twin_ms, "speedup": over_float}
+        last |= {"int8_twin_ms": int8_twin_ms, "int8_speedup": over_int8}
+        report["speedup"] |= {"measured": over_float, "measured_int8": over_int8}
+    return report | {"accuracy": scores and scores["accuracy"], "scores": scores}
 
 
 def paper_model(float_params: int, binary_params: int) -> dict[str, Any]:
@@ -89,6 +97,7 @@ def count(manifest: Manifest, points: int) -> dict[str, Any]:
             "paper_model": paper["computation_ratio"],
             "counted": _ratio(counted["twin_computation"], counted["computation"]),
             "measured": None,
+            "measured_int8": None,
         },
     }
 
@@ -117,7 +126,8 @@ def _measurement(bench: dict[str, Any]) -> dict[str, Any]:
     by_layer: Counter[str] = Counter()
     for step in bench["profile"]:
         by_layer[step["layer"]] += step["ms"]
-    return bench | {"layer_ms": dict(by_layer), "float_twin_ms": None, "speedup": None}
+    untimed = dict.fromkeys(("float_twin_ms", "speedup", "int8_twin_ms", "int8_speedup"))
+    return bench | {"layer_ms": dict(by_layer)} | untimed
 
 
 def _total(layers: Iterable[dict[str, Any]], key: str) -> int:

@@ -5,14 +5,21 @@ from typing import Any
 
 Report = dict[str, Any]
 
+EMULATED = "Times under emulation say nothing about the real board."
+TWINS = "The twins are the same layers in ONNX Runtime on one thread, with random weights and no neighbour search."
+
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     title: str
     header: list[str]
     rows: list[list[str]]
     note: str = ""
     text_columns: int = 1  # the first columns hold words, and the rest figures
+    dense: bool = False  # many narrow columns
+
+
+Table = ReportTable
 
 
 def size(count: float) -> str:
@@ -28,6 +35,15 @@ def times(ratio: float) -> str:
     return f"{ratio:.1f}x"
 
 
+def percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.1%}"
+
+
+def compact(value: float) -> str:
+    scale, prefix = next((pair for pair in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if value >= pair[0]), (1, ""))
+    return f"{value / scale:.4g}{prefix}" if value / scale >= 999 else f"{value / scale:.3g}{prefix}"
+
+
 def title(report: Report) -> str:
     return f"{report['name']} for {report['target']} ({', '.join(report['schedules'])}), {report['points']:,} points"
 
@@ -37,22 +53,24 @@ def packed_share(report: Report) -> float:
     return totals["bops"] / max(totals["bops"] + totals["flops"], 1)
 
 
+def device_name(bench: dict[str, Any]) -> str:
+    device = bench["device"]
+    if bench["emulated"]:
+        return f"{device['architecture']}, emulated"
+    return str(device["board"] or device["cpu"] or device["architecture"] or "unknown device")
+
+
 def device_names(report: Report) -> list[str]:
     """A heading for each measurement, numbered where there are several."""
-    names = []
-    for number, bench in enumerate(report["measured"], 1):
-        device = bench["device"]
-        name = device["board"] or device["cpu"] or device["architecture"] or "unknown device"
-        name = f"{device['architecture']}, emulated" if bench["emulated"] else name
-        names.append(f"{number}: {name}" if len(report["measured"]) > 1 else name)
-    return names
+    names = list(map(device_name, report["measured"]))
+    return [f"{number}: {name}" for number, name in enumerate(names, 1)] if len(names) > 1 else names
 
 
-def all_tables(report: Report) -> list[Table]:
+def all_tables(report: Report) -> list[ReportTable]:
     return [paper(report), counted(report), layers(report), measured(report), *kernels(report), speedups(report)]
 
 
-def paper(report: Report) -> Table:
+def paper(report: Report) -> ReportTable:
     model = report["paper_model"]
     rows: list[list[Any]] = [
         ["FLOPs", model["flops"], model["twin_params"], ""],
@@ -67,7 +85,7 @@ def paper(report: Report) -> Table:
         ["1-bit parameters", model["binary_params"], 0, ""],
         ["Memory in bits (32 x real + 1-bit)", model["memory_bits"], model["twin_memory_bits"], model["memory_ratio"]],
     ]
-    return Table(
+    return ReportTable(
         "Paper model",
         ["", "This network", "Real-valued twin", "Ratio"],
         [[name, f"{ours:,}", f"{twin:,}", times(ratio) if ratio else ""] for name, ours, twin, ratio in rows],
@@ -76,7 +94,7 @@ def paper(report: Report) -> Table:
     )
 
 
-def counted(report: Report) -> Table:
+def counted(report: Report) -> ReportTable:
     totals = report["counted"]
     operations = {
         "flops": "Real multiply-adds (FLOPs)",
@@ -94,7 +112,7 @@ def counted(report: Report) -> Table:
         "working_memory_bytes": "Peak working memory, one thread",
     }
     rows = [[name, f"{totals[key]:,}"] for key, name in operations.items() if totals[key] or "geometry" not in key]
-    return Table(
+    return ReportTable(
         "Counted",
         ["", f"At {report['points']:,} points"],
         rows + [[name, size(totals[key])] for key, name in sizes.items()],
@@ -103,16 +121,16 @@ def counted(report: Report) -> Table:
     )
 
 
-def layers(report: Report) -> Table:
+def layers(report: Report) -> ReportTable:
     rows = [
         [*_layer_cells(layer), size(layer["weight_bytes"]), size(layer["threshold_bytes"])]
         for layer in report["layers"]
     ]
     header = ["Layer", "Runs", "Kernels", "Shape", "Multiply-adds", "Weights", "Thresholds"]
-    return Table("Counted, by layer", header, rows, text_columns=3)
+    return ReportTable("Counted, by layer", header, rows, text_columns=3)
 
 
-def short_form(report: Report) -> Table:
+def short_form(report: Report) -> ReportTable:
     totals = report["counted"]
     packed = sum(layer["packed"] for layer in report["layers"])
     share = packed_share(report)
@@ -121,13 +139,15 @@ def short_form(report: Report) -> Table:
         f"Weights {size(totals['weight_bytes'])}, working memory {size(totals['working_memory_bytes'])}."
     )
     header = ["Layer", "Runs", "Kernels", "Shape", "Multiply-adds"]
-    return Table(title(report), header, [_layer_cells(layer) for layer in report["layers"]], note, 3)
+    return ReportTable(title(report), header, [_layer_cells(layer) for layer in report["layers"]], note, 3)
 
 
-def measured(report: Report) -> Table:
+def measured(report: Report) -> ReportTable:
     benches = report["measured"]
     if not benches:
-        return Table("Measured", [], [], "Nothing was timed. Add --time, or --bench with a `poem bench --json` file.")
+        return ReportTable(
+            "Measured", [], [], "Nothing was timed. Add --time, or --bench with a `poem bench --json` file."
+        )
 
     def row(name: str, values: list[Any], show: Any = str) -> list[str]:
         return [name, *("" if value is None else show(value) for value in values)]
@@ -137,6 +157,7 @@ def measured(report: Report) -> Table:
 
     rows = [
         row("File", column("source")),
+        row("Target", column("target")),
         row("Kernels", column("schedule")),
         row("Points", column("points"), "{:,}".format),
         row("Clouds", column("clouds")),
@@ -147,31 +168,42 @@ def measured(report: Report) -> Table:
         ),
         row("Resident memory", column("peak_memory_bytes"), size),
         row("Throttled", ["yes" if device["throttled"] else None for device in column("device")]),
-        row("Float twin in ONNX Runtime", column("float_twin_ms"), milliseconds),
-        row("Speed-up", column("speedup"), times),
+        row("Float32 twin in ONNX Runtime", column("float_twin_ms"), milliseconds),
+        row("Speed-up over float32", column("speedup"), times),
+        row("Int8 twin in ONNX Runtime", column("int8_twin_ms"), milliseconds),
+        row("Speed-up over int8", column("int8_speedup"), times),
     ]
-    note = "Times under emulation say nothing about the real board." if any(column("emulated")) else ""
-    return Table("Measured", ["", *device_names(report)], [cells for cells in rows if any(cells[1:])], note)
+    note = " ".join(text for text, key in ((EMULATED, "emulated"), (TWINS, "float_twin_ms")) if any(column(key)))
+    return ReportTable("Measured", ["", *device_names(report)], [cells for cells in rows if any(cells[1:])], note)
 
 
-def kernels(report: Report) -> list[Table]:
-    """The time of each kernel, if any benchmark has a profile."""
-    named = zip(device_names(report), report["measured"], strict=True)
-    profiles = {name: bench["profile"] for name, bench in named if bench["profile"]}
-    rows = [
-        [steps[0]["layer"], steps[0]["kernel"], *(f"{step['ms']:.4f}" for step in steps)]
-        for steps in zip(*profiles.values(), strict=True)
+def kernels(report: Report) -> list[ReportTable]:
+    """The time of each kernel, from the benchmarks that have a profile. Those with the same kernels share a table."""
+    groups: dict[tuple[tuple[str, str], ...], dict[str, list[str]]] = {}
+    for name, bench in zip(device_names(report), report["measured"], strict=True):
+        if steps := tuple((step["layer"], step["kernel"]) for step in bench["profile"]):
+            groups.setdefault(steps, {})[name] = [f"{step['ms']:.4f}" for step in bench["profile"]]
+    return [
+        ReportTable(
+            "Measured, by kernel",
+            ["Layer", "Kernel", *columns],
+            [[*step, *spent] for step, *spent in zip(steps, *columns.values(), strict=True)],
+            "Milliseconds on one thread.",
+            text_columns=2,
+        )
+        for steps, columns in groups.items()
     ]
-    note = "Milliseconds on one thread. The timer's own cost is included."
-    return [Table("Measured, by kernel", ["Layer", "Kernel", *profiles], rows, note, 2)] if rows else []
 
 
-def speedups(report: Report) -> Table:
+def speedups(report: Report) -> ReportTable:
     ratios = report["speedup"]
     rows = [
         ["Predicted by the paper model", times(ratios["paper_model"])],
         ["Predicted by the counts", times(ratios["counted"])],
-        ["Measured against ONNX Runtime float32", times(ratios["measured"]) if ratios["measured"] else "not timed"],
+        *(
+            [f"Measured against ONNX Runtime {form}", times(ratios[key]) if ratios[key] else "not timed"]
+            for key, form in (("measured", "float32"), ("measured_int8", "int8"))
+        ),
     ]
     note = (
         "Both predictions take 64 1-bit operations to cost one real one. The counts also weigh each layer by the "
@@ -179,8 +211,8 @@ def speedups(report: Report) -> Table:
         "signs and pooling take time, and exact shortcuts skip part of the counted work."
     )
     if ratios["measured"] and any(layer["kind"] == "geometry" for layer in report["layers"]):
-        note += " The twin was timed without sampling or neighbour search, and the artifact with them."
-    return Table("Predicted and achieved speed-up", ["", "Over the real-valued twin"], rows, note)
+        note += " The twins were timed without sampling or neighbour search, and the artifact with them."
+    return ReportTable("Predicted and achieved speed-up", ["", "Over the twin"], rows, note)
 
 
 def _layer_cells(layer: dict[str, Any]) -> list[str]:
