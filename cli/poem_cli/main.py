@@ -16,7 +16,9 @@ EXTRAS = {
     "verify": ("onnxruntime",),
     "train": ("torch", "onnxscript", "safetensors", "tqdm", "h5py"),
     "clouds": ("trimesh", "pypcd4", "laspy", "lazrs", "scipy"),
-    "report": ("jinja2",),
+    "e57": ("pye57", "pyquaternion"),
+    "recordings": ("rosbags", "mcap", "lz4", "zstandard", "ruamel"),
+    "report": ("jinja2", "markupsafe"),
 }
 
 
