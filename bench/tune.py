@@ -2,8 +2,8 @@
 
     python bench/tune.py pointnet-modelnet40 pointnet2-modelnet40 --data modelnet40_train.npz
 
-Each figure is the time over that of the current settings, in the same turns. Copy a winner into the source, and run
-again until none is left. The script runs on a board too, where it searches that board's schedule.
+Each figure is the time over that of the current settings, in the same turns. Copy a winner into the schedule, and
+run again until none is left. The script runs on a board too, where it searches that board's schedule.
 """
 
 import argparse
@@ -11,67 +11,55 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
 import poem_compile
 import poem_runtime
 from poem_cli.samples import sample_clouds
-from poem_compile import backend, driver, targets  # noqa: F401  (backend loads every module that has a constant)
+from poem_compile.cpu import backend, targets
 from poem_compile.frontend import Imported, import_onnx
+from poem_kernels.instruction_sets import this_machine
 from poem_kernels.schedules import SCHEDULES, Schedule
 from speed.timing import Contender
 
-CONSTANTS = {
-    "TILE_ROWS": (96, 192, 384),
-    "TILE_EDGES": (256, 512, 1024, 2048),
-    "MOST_BLOCK_POINTS": (64, 128),
-    "FIRST_ROWS": (24, 48),
-    "STRIP_VECTORS": (2, 4),
-    "KEY_BITS": (4, 5, 6),
-    "KEPT_RESULTS": (4096, 8192),
-    "LEAST_MULTIPLY_ADDS": (8192, 65536),
+TILING = {
+    "rows": (96, 192, 384),
+    "edges": (256, 512, 1024, 2048),
+    "kept_results": (4096, 8192),
+    "least_kept_work": (8192, 65536),
+    "block_points": (64, 128),
+    "first_rows": (24, 48),
+    "strip_vectors": (2, 4),
 }
+TABULATION = {"words": (1, 2), "vectors": (2, 4, 8), "least_rows": (96, 192), "key_bits": (4, 5, 6)}
 # Heights divide the row granule, and a lookup serves two rows.
 REAL_TILES = ((4, 2), (6, 2), (2, 4), (4, 4), (6, 4))
 BIT_TILES = ((2, 2), (2, 4), (4, 2), (4, 4))
 TURNS = 9
 
 
-def schedules(now: Schedule) -> Iterator[tuple[str, Schedule]]:
+def trials(now: Schedule) -> Iterator[tuple[str, Schedule]]:
+    """The schedule with each setting changed in turn."""
     for rows, vectors in REAL_TILES:
         yield f"real tile {rows} x {vectors}", replace(now, real_rows=rows, real_vectors=vectors)
     for rows, vectors in BIT_TILES:
-        yield f"1-bit tile {rows} x {vectors}", replace(now, counter=replace(now.counter, rows=rows, vectors=vectors))
-    if tables := now.table_counter:
-        yield "no tables", replace(now, table_counter=None)
-        for field, values in {"words": (1, 2), "vectors": (2, 4, 8), "least_rows": (96, 192)}.items():
+        yield f"1-bit tile {rows} x {vectors}", replace(now, bit_tile=replace(now.bit_tile, rows=rows, vectors=vectors))
+    yield "no tabulation", replace(now, tabulation=None)
+    for part, choices in (("tabulation", TABULATION), ("tiling", TILING)):
+        for field, values in choices.items() if getattr(now, part) else ():
             for value in values:
-                yield f"table {field} {value}", replace(now, table_counter=replace(tables, **{field: value}))
+                yield f"{part} {field} {value}", replace(now, **{part: replace(getattr(now, part), **{field: value})})
 
 
-def trials() -> Iterator[tuple[str, list]]:
-    """Each change, as patches. A constant is patched in every module that has imported it."""
-    name = targets.find("host").machines[-1].schedule
-    for label, schedule in schedules(SCHEDULES[name]):
-        if schedule != SCHEDULES[name]:
-            yield label, [mock.patch.dict(SCHEDULES, {name: schedule})]
-    modules = [module for path, module in sys.modules.items() if path.startswith("poem_compile.")]
-    for constant, values in CONSTANTS.items():
-        homes = [module for module in modules if hasattr(module, constant)]
-        for value in set(values) - {getattr(homes[0], constant)}:
-            yield f"{constant} {value}", [mock.patch.object(home, constant, value) for home in homes]
-
-
-def build(imported: Imported, patches: list, path: Path) -> poem_runtime.Model:
-    with ExitStack() as stack:
-        for patch in patches:
-            stack.enter_context(patch)
-        poem_compile.compile(imported).save(path)
+def build(imported: Imported, schedule: Schedule, path: Path) -> poem_runtime.Model:
+    machines = targets.find("host").machines
+    graph = imported.graph.clone(allow_outer_scope_values=True)
+    schedules = {name: replace(other, tiling=schedule.tiling) for name, other in SCHEDULES.items()}
+    schedules[this_machine().schedule] = schedule
+    poem_compile.package(backend.build(graph, machines, "poem_tuned", schedules=schedules), imported).save(path)
     return poem_runtime.load(path)
 
 
@@ -89,17 +77,18 @@ def main() -> None:
     parser.add_argument("--data", help="a training set or a .npy batch (default: generated shapes)")
     parser.add_argument("--only", default="", help="try just the settings whose names contain this")
     args = parser.parse_args()
-    networks = [import_onnx(driver.to_onnx(model)) for model in args.models]
+    networks = [import_onnx(poem_compile.to_onnx(model)) for model in args.models]
+    now = SCHEDULES[this_machine().schedule]
     with tempfile.TemporaryDirectory() as folder:
         paths = (Path(folder, f"{number}.poem") for number in range(sys.maxsize))
-        current = [build(network, [], next(paths)) for network in networks]
+        current = [build(network, now, next(paths)) for network in networks]
         inputs = [sample_clouds(model.manifest, args.data, 16)[0] for model in current]
-        print(f"{'':28}" + "".join(f"{Path(model).stem:>26}" for model in args.models))
-        for label, patches in trials():
-            if args.only in label:
-                tried = [build(network, patches, next(paths)) for network in networks]
+        print(f"{'':32}" + "".join(f"{Path(model).stem:>26}" for model in args.models))
+        for label, schedule in trials(now):
+            if args.only in label and schedule != now:
+                tried = [build(network, schedule, next(paths)) for network in networks]
                 ratios = map(relative_time, tried, current, inputs)
-                print(f"{label:28}" + "".join(f"{ratio:26.3f}" for ratio in ratios), flush=True)
+                print(f"{label:32}" + "".join(f"{ratio:26.3f}" for ratio in ratios), flush=True)
 
 
 if __name__ == "__main__":

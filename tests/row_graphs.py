@@ -5,6 +5,18 @@ import onnx_ir as ir
 
 from poem_compile.frontend import Imported
 from poem_compile.ir import graph as rows
+from poem_compile.ir.operators import (
+    BallQuery,
+    Concat,
+    Dense,
+    Elementwise,
+    FarthestPoints,
+    Group,
+    Nearest,
+    Pool,
+    Sign,
+    Take,
+)
 from poem_runtime.format.layout import PER_CLOUD, PER_POINT
 
 
@@ -16,22 +28,22 @@ class Sketch:
         self.points = rows.table("points", (rows.POINTS,), 3)
         self.nodes = []
 
-    def add(self, op, inputs, shape, width, dtype=rows.REAL, **given):
-        self.nodes.append(rows.make(op, inputs, shape, width, f"{op}{len(self.nodes)}", dtype, **given))
+    def add(self, operator, *inputs):
+        self.nodes.append(rows.node_of(operator, inputs, f"{operator.name}{len(self.nodes)}"))
         return self.nodes[-1].outputs[0]
 
-    def apply(self, op, *operands, **given):
+    def apply(self, function, *operands):
         inputs = [item if isinstance(item, ir.Value) else rows.constant(item) for item in operands]
-        return self.add(op, inputs, rows.widest_rows(inputs), max(map(rows.channels_of, inputs)), **given)
+        return self.add(Elementwise(function), *inputs)
 
     def dense(self, x, weights):
-        return self.add("Dense", [x], rows.rows_of(x), weights.shape[1], weights=weights.astype(np.float32))
+        return self.add(Dense(np.asarray(weights, np.float32)), x)
 
     def real(self, x, width):
         return self.dense(x, self.random.integers(-8, 9, (rows.channels_of(x), width)) / 8)
 
     def sign(self, x, zero=-1):
-        return self.apply("Sign", x, zero=zero)
+        return self.add(Sign(zero), x)
 
     def binary(self, x, width, zero=-1):
         return self.dense(self.sign(x, zero), self.random.choice([-1, 1], (rows.channels_of(x), width)))
@@ -51,19 +63,26 @@ class Sketch:
         return self.activation(self.norm(product, np.sqrt(rows.channels_of(x))), slopes)
 
     def concat(self, *parts):
-        return self.add("Concat", parts, rows.widest_rows(parts), sum(map(rows.channels_of, parts)))
+        return self.add(Concat(), *parts)
 
     def take(self, x, channels):
-        return self.add("Take", [x], rows.rows_of(x), len(channels), channels=np.array(channels))
+        return self.add(Take(np.array(channels)), x)
 
     def pool(self, x, how="max"):
-        return self.add("Pool", [x], rows.rows_of(x)[:-1] or rows.CLOUD, rows.channels_of(x), how=how)
+        return self.add(Pool(how), x)
 
     def group(self, x, index):
-        return self.add("Group", [x, index], rows.rows_of(index), rows.channels_of(x))
+        return self.add(Group(), x, index)
 
-    def search(self, op, inputs, shape, **given):
-        return self.add(op, inputs, shape, 1, rows.INDEX, **given)
+    def sample(self, xyz, count, among=0):
+        return self.group(xyz, self.add(FarthestPoints(count, among), xyz))
+
+    def ball(self, count=6, radius=0.5, centres=None):
+        return self.add(BallQuery(count, radius), self.points, centres or self.points)
+
+    def nearest(self, count, reference=None, queries=None):
+        reference = reference or self.points
+        return self.add(Nearest(count), reference, queries or reference)
 
     def graph(self, output):
         return ir.Graph([self.points], [output], nodes=self.nodes, opset_imports={rows.DOMAIN: 1})

@@ -22,8 +22,8 @@ from poem_compile.frontend import Imported, import_onnx
 from poem_compile.ir import graph as rows
 from poem_compile.ir.layers import count_layers, name_layers
 from poem_compile.verify.findings import OUTPUT_ROUNDING, ROUNDING, Comparison, Finding
-from poem_compile.verify.sites import Neighbours, Signs, Site, nearly_flips, scale_of
 from poem_compile.verify.steered import SteeredModel
+from poem_compile.verify.taps import Tapped, TappedNeighbours, TappedSigns, nearly_flips, scale_of
 from poem_runtime.errors import PoemError
 from poem_runtime.execution.model import Model
 from poem_runtime.format.records import Layer, Tap
@@ -69,7 +69,7 @@ def _on_cloud(
     model: Model,
     imported: Imported,
     steered: SteeredModel,
-    sites: list[Site],
+    sites: list[Tapped],
     cloud: NDArray[Any],
     category: int | None,
 ) -> list[Finding]:
@@ -91,7 +91,7 @@ def _on_cloud(
     return [*(site.judge(steered) for site in sites), output]
 
 
-def _sites(model: Model, imported: Imported) -> list[Site]:
+def _sites(model: Model, imported: Imported) -> list[Tapped]:
     manifest = model.manifest
     widths = tuple(rows.channels_of(value) for value in (imported.graph.inputs[0], imported.graph.outputs[0]))
     if widths != (manifest.input_channels, manifest.output_channels):
@@ -105,24 +105,24 @@ def _sites(model: Model, imported: Imported) -> list[Site]:
         if kernel.tap:
             taps[kernel.tap.tensor][number] = kernel.tap
     tensors = {str(value.name): value for value in imported.tensors if value.graph is imported.model.graph}
-    nodes = {node.outputs[0].meta.get("source", ""): node for node in imported.graph}
+    nodes = {rows.source_of(node.outputs[0]): node for node in imported.graph}
     for name, tap in ((name, tap) for name, group in taps.items() for tap in group.values()):
         if name not in nodes or (tap.index and tap.index not in nodes):
             raise PoemError(f"{ANOTHER_MODEL}: this one has no signs or neighbours named {name!r}")
 
     counts_exactly = _counts_exactly(imported, {layer.name for layer in manifest.layers if layer.packed})
     last_products = _last_products(imported.graph)
-    sites: list[Site] = []
+    sites: list[Tapped] = []
     for name, node in nodes.items():
         if name not in taps or name not in tensors:
             continue
         layer = str((last_products.get(node, node) if node.op_type == "Sign" else node).name)
         allowed = None if counts_exactly and all(tap.exact for tap in taps[name].values()) else ROUNDING
         if node.op_type != "Sign":
-            sites.append(Neighbours(tensors[name], node, taps[name], Finding(layer, name, "neighbours", allowed)))
+            sites.append(TappedNeighbours(tensors[name], node, taps[name], Finding(layer, name, "neighbours", allowed)))
             sites[-1].watched.append(node.outputs[0])
             continue
-        signs = Signs(tensors[name], node, taps[name], Finding(layer, name, "bits", allowed))
+        signs = TappedSigns(tensors[name], node, taps[name], Finding(layer, name, "bits", allowed))
         signs.indices = {tap.index: nodes[tap.index].outputs[0] for tap in taps[name].values() if tap.index}
         signs.watched += signs.indices.values()
         if (scaling := imported.tensors[signs.tensor].value.producer()) is not node:

@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tvm
 from tvm import tirx
 from tvm.ir import Call, PointerType, PrimType
 
 from poem_kernels.instruction_sets import Machine
+from poem_kernels.schedules import Schedule
 from poem_kernels.vectors import Expr, cast, ceil_div, dtype_of, lanes_of, pick, round_up
-
-if TYPE_CHECKING:
-    from poem_kernels.schedules.base import Schedule
 
 BYTE_POINTER = PointerType(PrimType("uint8"))
 CACHE_LINE = 64

@@ -15,15 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from poem_kernels.builder import CACHE_LINE, Builder, Pointer
+from poem_kernels.schedules.tiling import ROW_GRANULE as ROW_GRANULE
+from poem_kernels.schedules.tiling import Tiling
 from poem_kernels.vectors import Expr, ceil_div, floor_div, round_up
 
 BITS = "bits"
 ELEMENT_BYTES = {"float32": 4, "int32": 4, "uint8": 1, "uint16": 2}
 
-# Every register tile's height divides ROW_GRANULE, and a kernel may write up to the next multiple of it.
-ROW_GRANULE = 12
-# Rows that pass through a stage's kernels together: enough to repay a 1-bit product's tables.
-TILE_ROWS = 192
+TILE_ROWS = Tiling().rows  # for kernels that are called outside a plan
 # Every register tile's width in channels divides this, so a run-time width is padded to a multiple of it.
 LANE_GRANULE = 256
 # The most mismatches that a byte holds while one value stays free, for a threshold that no count reaches.

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from tvm import tirx
 
 from poem_kernels.builder import Builder, Pointer
-from poem_kernels.layouts import Table
-from poem_kernels.vectors import Expr, cast, filled, floor_div, lane_numbers, like, splat, vector
+from poem_kernels.layouts import Panels, Table
+from poem_kernels.vectors import Expr, cast, filled, floor_div, lane_numbers, like, smaller, splat, vector
 
 
 class EdgeLists(NamedTuple):
@@ -45,6 +45,15 @@ def take_channels(code: Builder, source: Table, channels: Pointer, output: Table
         _clear_spare_lanes(code, target, output.channels)
         for channel in code.range(output.channels):
             code.store(target + channel * 4, code.load("float32", start + code.load_index(channels, channel) * 4))
+
+
+def transpose_bytes(code: Builder, source: Table, rows: Expr, target: Panels, lanes: int) -> None:
+    """Write rows of bits as at least `lanes` lanes, filled up with the last row."""
+    for lane in code.range(lanes, 16):
+        for first, length in code.chunks(source.channels // 8, 16):
+            square = [code.load("uint8x16", source.row(code, smaller(lane + n, rows - 1)) + first) for n in range(16)]
+            for byte, line in enumerate(code.transposed(square)[:length]):
+                code.store(target.at(lane) + (first + byte) * target.input_stride, line)
 
 
 def list_edges(

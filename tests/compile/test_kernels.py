@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 import poem_compile
-from poem_compile.cpu import backend, memory, targets
-from poem_compile.ir import graph as rows
+from poem_compile.cpu import backend, targets
+from poem_compile.ir.operators import Across, DistanceField, FarthestPoints, Transform
 from poem_compile.ir.reference import evaluate
-from poem_kernels.products import repeats
+from poem_kernels.schedules import SCHEDULES
+from poem_kernels.schedules.tiling import Tiling
 from poem_runtime.devices import runner
 from poem_runtime.devices.runner import load_anywhere
 from row_graphs import Sketch, grid_cloud
@@ -50,17 +51,17 @@ def geometry():
     net = Sketch(2)
     xyz = net.points
     features = net.real(xyz, 21)
-    centres = net.group(xyz, net.search("FarthestPoints", [xyz], (29,)))
-    ball = net.search("BallQuery", [xyz, centres], (29, 11), radius=0.5)
+    centres = net.sample(xyz, 29)
+    ball = net.ball(11, 0.5, centres)
     offsets = net.apply("Sub", net.group(xyz, ball), centres)
     local = net.pool(net.unit(net.unit(net.concat(offsets, net.group(features, ball)), 40), 70))
-    closest = net.search("Nearest", [centres, xyz], (rows.POINTS, 3))
+    closest = net.nearest(3, centres, xyz)
     results = [net.pool(net.group(local, closest))]
-    wide_ball = net.search("BallQuery", [xyz, xyz], (rows.POINTS, 21), radius=0.7)
+    wide_ball = net.ball(21, 0.7)
     steps = net.real(net.apply("Sub", net.group(features, wide_ball), features), 50)
     results.append(net.pool(net.unit(net.unit(steps, 64), 99)))
     for searched in (features, net.sign(features)):
-        near = net.search("Nearest", [searched, searched], (rows.POINTS, 8))
+        near = net.nearest(8, searched, searched)
         edges = net.concat(net.apply("Sub", net.group(features, near), features), features)
         results += [net.pool(net.binary(net.norm(edges), 9), "mean"), net.pool(net.norm(net.real(edges, 5)))]
     return net.imported(net.concat(*results))
@@ -70,16 +71,16 @@ def reals():
     net = Sketch(3)
     features = net.real(net.points, 37)
     matrix = net.pool(net.real(features, 37 * 5))
-    turned = net.add("Transform", [features, matrix], (rows.POINTS,), 5)
+    turned = net.add(Transform(), features, matrix)
     grown = net.apply("Exp", net.apply("Mul", features, 20))
-    shares = net.apply("Div", grown, net.add("Across", [grown], (rows.POINTS,), 1, how="sum"))
+    shares = net.apply("Div", grown, net.add(Across("sum"), grown))
     logs = net.apply("Log", net.apply("Add", net.apply("Abs", features), 1e-3))
     chosen = net.apply(
         "Where", net.apply("GreaterOrEqual", features, 0.5), net.apply("Sqrt", grown), net.sign(features, 0)
     )
     offsets = net.random.uniform(-0.2, 0.2, (19, 3)).astype(np.float32)
-    field = net.add("DistanceField", [net.points], (rows.POINTS,), 19, offsets=offsets)
-    largest = net.add("Across", [features], (rows.POINTS,), 1, how="max")
+    field = net.add(DistanceField(offsets), net.points)
+    largest = net.add(Across("max"), features)
     mean = net.pool(net.apply("Add", field, 1), "mean")
     parts = [turned, shares, logs, net.take(chosen, [5, 1, 1, 30]), net.take(logs, range(3, 20)), field, largest, mean]
     return net.imported(net.concat(*parts))
@@ -109,14 +110,15 @@ def test_kernels_agree_with_numpy(schedule, network):
     assert three(grid_cloud(points, points)).tobytes() == found.tobytes()
 
 
-def test_a_full_memo_of_edge_results_starts_afresh(monkeypatch):
-    for module in (repeats, memory):
-        monkeypatch.setattr(module, "KEPT_RESULTS", memory.TILE_EDGES + 100)
+def test_a_full_memo_of_edge_results_starts_afresh():
     net = Sketch(4)
-    near = net.search("Nearest", [net.points, net.points], (rows.POINTS, 16))
+    near = net.nearest(16)
     ends = net.apply("Add", net.group(net.real(net.points, 64), near), net.real(net.points, 64))
     imported = net.imported(net.pool(net.unit(net.unit(ends, 64), 128)))
-    model, cloud = load_anywhere(poem_compile.compile(imported)), grid_cloud(500)
+    small = {name: replace(schedule, tiling=Tiling(kept_results=1124)) for name, schedule in SCHEDULES.items()}
+    graph = imported.graph.clone(allow_outer_scope_values=True)
+    program = backend.build(graph, targets.find("host").machines, "poem_test", schedules=small)
+    model, cloud = load_anywhere(poem_compile.package(program, imported)), grid_cloud(500)
     assert "distinct_rows" in [kernel.name for kernel in model.manifest.kernels]
     np.testing.assert_array_equal(model(cloud), evaluate(imported.graph, cloud))
 
@@ -126,7 +128,7 @@ def test_a_full_memo_of_edge_results_starts_afresh(monkeypatch):
 def test_an_edge_that_cancels_its_centre_has_the_sign_of_zero(op, zero):
     net = Sketch(5)
     features = net.real(net.points, 70)
-    near = net.search("Nearest", [net.points, net.points], (rows.POINTS, 3))
+    near = net.nearest(3)
     edges = net.apply(op, net.group(features, near), features if op == "Sub" else net.apply("Mul", features, -1))
     imported = net.imported(net.pool(net.binary(edges, 40, zero)))
     cloud = grid_cloud(100)
@@ -140,18 +142,28 @@ def test_a_crash_under_emulation_fails_the_self_test(monkeypatch):
         poem_compile.compile(net.imported(net.pool(net.real(net.points, 4))))
 
 
-@pytest.mark.parametrize(("second", "moved", "in_order"), [(70, False, True), (90, False, False), (70, True, False)])
-def test_sampling_a_sample_again(second, moved, in_order):
+@pytest.mark.parametrize(("second", "moved"), [(70, False), (90, False), (70, True)])
+def test_sampling_a_sample_again(second, moved):
     def network():
         net = Sketch(7)
         grouped = net.apply("Mul", net.points, [1, 2, 0]) if moved else net.points
-        centres = net.group(grouped, net.search("FarthestPoints", [net.points], (80,)))
-        return net.imported(net.group(centres, net.search("FarthestPoints", [centres], (second,))))
+        centres = net.group(grouped, net.add(FarthestPoints(80), net.points))
+        return net.imported(net.group(centres, net.add(FarthestPoints(second), centres)))
 
-    graph = network().graph
-    backend.optimise(graph)
-    assert any(node.meta.get("in_order") for node in graph) == in_order
     model = load_anywhere(poem_compile.compile(network()))
     # Small clouds run out of distinct points, before or after the second sampling's last.
     for cloud in map(grid_cloud, (1, 30, 69, 70, 71, 72, 500)):
         np.testing.assert_array_equal(model(cloud), evaluate(network().graph, cloud))
+
+
+def test_sampling_among_the_first_points():
+    net = Sketch(8)
+    samples = [net.sample(net.points, 20, among) for among in (0, 7, 100, 256, 300)]
+    again = [net.sample(net.sample(net.points, 50, 100), 20, among) for among in (0, 10, 30)]
+    imported = net.imported(net.concat(*samples, *again))
+    artifact = poem_compile.compile(imported)
+    for threads in (1, 3):
+        model = load_anywhere(artifact, threads)
+        for cloud in map(grid_cloud, (1, 30, 100, 101, 257, 700)):
+            np.testing.assert_array_equal(model(cloud), evaluate(imported.graph, cloud))
+    assert [layer.multiply_adds.at(1000) for layer in artifact.manifest.layers[:2]] == [20 * 1000 * 3, 20 * 7 * 3]

@@ -5,12 +5,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from poem_compile.cpu import backend
 from poem_compile.cpu.memory import Buffer, place
+from poem_compile.cpu.passes import cpu_passes
 from poem_compile.cpu.plan import Plan
 from poem_compile.ir import graph as rows
+from poem_compile.ir.operators import Transform
+from poem_compile.passes import optimise
 from poem_kernels.builder import Size
 from poem_kernels.layouts import into_panels, pack_rows
+from poem_kernels.schedules.tiling import Tiling
 from row_graphs import Sketch
 
 seeded = settings(max_examples=25, deadline=None, derandomize=True, database=None)
@@ -19,7 +22,7 @@ seeds = st.integers(0, 2**32 - 1)
 
 def optimised(net, output):
     graph = net.graph(output)
-    return graph, backend.optimise(graph)
+    return graph, optimise(graph, cpu_passes(Tiling()))
 
 
 def nodes(graph, op):
@@ -47,9 +50,11 @@ def test_count_thresholds_give_the_unfolded_bit_for_every_count(seed, inputs, ze
     graph, _ = optimised(net, net.binary(steps, 1, zero))
     product = nodes(graph, "BitProduct")[0]
     counts, modulus = np.arange(inputs + 1)[:, None], 256 if inputs < 255 else 65536
-    wrapped = (counts + rows.attribute(product, "offsets") + modulus // 2) % modulus - modulus // 2
+    wrapped = (counts + rows.attribute(product, "threshold").offsets + modulus // 2) % modulus - modulus // 2
     values = float_steps((inputs - 2 * counts).astype(np.float32), constants)
-    np.testing.assert_array_equal(wrapped > rows.attribute(product, "limits"), values >= 0 if zero > 0 else values > 0)
+    np.testing.assert_array_equal(
+        wrapped > rows.attribute(product, "threshold").limits, values >= 0 if zero > 0 else values > 0
+    )
 
 
 @seeded
@@ -59,13 +64,13 @@ def test_real_thresholds_give_the_unfolded_bit_on_both_sides_of_each_cut(seed, z
     steps, constants = with_steps(net, net.real(net.points, 50), 3)
     graph, _ = optimised(net, net.binary(steps, 1, zero))
     threshold = nodes(graph, "Formula")[0]
-    low, high, flips = (rows.attribute(threshold, name) for name in ("low", "high", "flips"))
+    low, high, flips = (getattr(rows.attribute(threshold, "threshold"), name) for name in ("low", "high", "flips"))
     cuts = np.nan_to_num(np.stack([low, high]), posinf=0)
     anywhere = np.random.default_rng(seed).normal(0, 5, (200, 50)).astype(np.float32)
     x = np.concatenate([cuts, np.nextafter(cuts, np.float32(9e9)), np.nextafter(cuts, np.float32(-9e9)), anywhere])
     x[np.abs(x) < np.finfo(np.float32).tiny] = 0  # as ARMv7 reads denormals
     values = float_steps(x, constants)
-    assert threshold.outputs[0].meta["steps"] == ()
+    assert rows.attribute(threshold, "steps") == ()
     np.testing.assert_array_equal((x > low) ^ (x > high) ^ flips, values >= 0 if zero > 0 else values > 0)
 
 
@@ -85,7 +90,7 @@ def test_packing_puts_each_sign_at_its_documented_bit(seed, widths, channels):
 @given(st.lists(st.tuples(st.integers(0, 9000), st.integers(0, 40), st.integers(0, 5), st.integers(0, 3)), max_size=12))
 def test_buffers_that_are_alive_together_never_overlap(wanted):
     buffers = {n: Buffer(Size(fixed, each), first, first + life) for n, (fixed, each, first, life) in enumerate(wanted)}
-    placement = place(buffers)
+    placement = place(buffers, 192)
     for points in (192, 192_000):
 
         def at(size, points=points):
@@ -127,10 +132,10 @@ def test_a_pointnet_stores_nothing_for_each_point():
     net = Sketch()
     first = net.real(net.points, 64)
     matrix = net.unit(net.pool(net.unit(first, 1024, slopes=[0.25])), 64 * 64)
-    turned = net.add("Transform", [first, matrix], (rows.POINTS,), 64)
+    turned = net.add(Transform(), first, matrix)
     graph, _ = optimised(net, net.unit(net.pool(net.unit(turned, 1024, slopes=[0.25])), 10))
     assert [rows.attribute(node, "floors").any() for node in nodes(graph, "LeastMismatches")] == [True, True]
-    assert Plan(graph).shared.total.per_point == 0
+    assert Plan(graph, Tiling()).shared.total.per_point == 0
 
 
 def test_a_pool_that_is_read_as_a_real_has_no_floors():
@@ -151,28 +156,28 @@ def test_a_product_with_a_second_use_keeps_its_weights():
 def test_each_share_of_an_edge_product_is_counted_at_its_own_rows():
     net = Sketch()
     xyz, features = net.points, net.real(net.points, 32)
-    centres = net.group(xyz, net.search("FarthestPoints", [xyz], (10,)))
-    ball = net.search("BallQuery", [xyz, centres], (10, 6), radius=0.5)
+    centres = net.sample(xyz, 10)
+    ball = net.ball(6, 0.5, centres)
     edges = net.concat(net.apply("Sub", net.group(xyz, ball), centres), net.group(features, ball), net.pool(features))
     graph, layers = optimised(net, net.pool(net.unit(edges, 20, slopes=[0.25])))
     shares = {rows.rows_of(n.outputs[0]): rows.attribute(n, "positive").shape[1] for n in nodes(graph, "BitProduct")}
     assert shares == {(10, 6): 3, (rows.POINTS,): 32, rows.CLOUD: 32}
     assert layers[-1].multiply_adds.at(1000) == 10 * 6 * 67 * 20
-    loops = [step for stage in Plan(graph).stages for step in stage.steps if hasattr(step, "skips_padding")]
+    loops = [step for stage in Plan(graph, Tiling()).stages for step in stage.steps if hasattr(step, "skips_padding")]
     assert [loop.skips_padding for loop in loops] == [True]
 
 
 def test_a_mean_over_a_ball_keeps_its_padding():
     net = Sketch()
-    ball = net.search("BallQuery", [net.points, net.points], (rows.POINTS, 6), radius=0.5)
+    ball = net.ball(6, 0.5)
     graph, _ = optimised(net, net.pool(net.group(net.points, ball), "mean"))
-    assert not Plan(graph).stages[-1].steps[-2].skips_padding
+    assert not Plan(graph, Tiling()).stages[-1].steps[-2].skips_padding
 
 
 @pytest.mark.parametrize(("inputs", "skipped"), [(64, 1), (65, 0)])
 def test_repeated_edges_are_skipped_only_where_their_bits_fit_a_word(inputs, skipped):
     net = Sketch()
-    ball = net.search("BallQuery", [net.points, net.points], (rows.POINTS, 6), radius=0.5)
+    ball = net.ball(6, 0.5)
     offsets = net.apply("Sub", net.group(net.points, ball), net.points)
     graph, _ = optimised(net, net.pool(net.unit(net.unit(net.real(offsets, inputs), 64), 128)))
     assert len(nodes(graph, "Distinct")) == skipped

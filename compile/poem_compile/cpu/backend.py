@@ -1,29 +1,39 @@
 """From an imported row graph to machine code."""
 
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from poem_compile.cpu.calls import OPERATORS
+from poem_compile.cpu.calls import KERNELS
 from poem_compile.cpu.emit import StageWriter
 from poem_compile.cpu.memory import stride_of, width_of
+from poem_compile.cpu.passes import cpu_passes
 from poem_compile.cpu.plan import Plan
 from poem_compile.cpu.program import Code, Program
-from poem_compile.ir.graph import CLOUD, POINTS, channels_of, make, rows_of
-from poem_compile.ir.layers import count_layers, count_parameters, name_layers
-from poem_compile.ir.rewriting import BITS, inputs_of, remove_if_unused
-from poem_compile.passes import OPTIMISATIONS
-from poem_compile.passes.recognise_bit_products import recognise_bit_products
+from poem_compile.ir.dump import Dump
+from poem_compile.ir.graph import (
+    channels_of,
+    inputs_of,
+    operator_of,
+    rows_of,
+    source_of,
+)
+from poem_compile.ir.operators import (
+    CountThreshold,
+    Threshold,
+)
+from poem_compile.ir.types import BITS, CLOUD, POINTS
+from poem_compile.passes import optimise
 from poem_kernels.builder import Library
 from poem_kernels.geometry.columns import EXACT_DISTANCE_CHANNELS
 from poem_kernels.instruction_sets import Machine
-from poem_kernels.schedules import SCHEDULES
+from poem_kernels.schedules import SCHEDULES, Schedule
 from poem_runtime.errors import PoemError
-from poem_runtime.files import write_atomically
-from poem_runtime.format.records import Kernel, Layer, Tap
+from poem_runtime.format.records import Kernel, Tap
 
 MOST_POINTS = 10_000_000
 # Where every point searches every other, this many already take tens of seconds.
@@ -37,20 +47,25 @@ def build(
     *,
     additions: Callable[[Library], Mapping[str, str]] = lambda _: {},
     dump: Path | None = None,
+    schedules: Mapping[str, Schedule] = SCHEDULES,
+    without: Collection[str] = (),
 ) -> Program:
     """Compile the graph, which is rewritten in place, for each machine.
 
     `additions` writes functions other than the stages into a machine's library, and returns their symbols by their
-    jobs. `dump` is a folder for the graph as it stands after each pass.
+    jobs. `dump` is a folder for the graph as it stands after each pass. For measurements, `schedules` replaces the
+    usual ones, and `without` names passes to leave out, such as `passes.SHORTCUTS`.
     """
     result = graph.outputs[0]
     output_rows, output_channels = rows_of(result), channels_of(result)
     if len(output_rows) > 1:
         raise PoemError("the network's output has a row for each neighbour; pool over the neighbours first")
-    layers = optimise(graph, dump)
-    plan = Plan(graph)
+    (tiling,) = {schedules[machine.schedule].tiling for machine in machines}
+    last_passes = {name: step for name, step in cpu_passes(tiling).items() if name not in without}
+    layers = optimise(graph, last_passes, Dump(dump) if dump else None)
+    plan = Plan(graph, tiling)
     libraries = [
-        Library(SCHEDULES[machine.schedule], f"{prefix}_{number}", machine.word_bits)
+        Library(schedules[machine.schedule], f"{prefix}_{number}", machine.word_bits)
         for number, machine in enumerate(machines)
     ]
     writers = [
@@ -77,33 +92,6 @@ def build(
     )
 
 
-def optimise(graph: ir.Graph, dump: Path | None = None) -> tuple[Layer, ...]:
-    """Rewrite the graph until every node is a kernel. Return the layers as the network defines them."""
-    _attach_arrays(graph)
-    name_layers(graph)
-    parameters = count_parameters(graph)
-    recognise_bit_products(graph)
-    layers = count_layers(graph, parameters)
-    for number, optimisation in enumerate(OPTIMISATIONS):
-        optimisation(graph)
-        if dump:
-            write_atomically(dump / f"{number:02}-{optimisation.__name__}.txt", str(graph).encode())
-    return layers
-
-
-def _attach_arrays(graph: ir.Graph) -> None:
-    """Copy the caller's arrays in and out, so that no other kernel meets their unpadded rows."""
-    result = graph.outputs[0]
-    graph.append(make("Store", [result], rows_of(result), channels_of(result), "output"))
-    graph.outputs[0] = graph[-1].outputs[0]
-    for op, value in zip(("Load", "LoadCategory"), graph.inputs, strict=False):
-        load = make(op, [], rows_of(value), channels_of(value), "input")
-        graph.insert_before(graph[0], load)
-        value.replace_all_uses_with(load.outputs[0])
-    for node in list(graph):
-        remove_if_unused(node)
-
-
 def _generate(machine: Machine, library: Library, symbols: tuple[str, ...], additions: Mapping[str, str]) -> Code:
     module = library.compile(machine)
     with tempfile.TemporaryDirectory() as folder:
@@ -115,17 +103,25 @@ def _generate(machine: Machine, library: Library, symbols: tuple[str, ...], addi
 def _describe_kernels(plan: Plan) -> tuple[Kernel, ...]:
     kernels = []
     for node in (node for stage in plan.stages for node in stage.nodes):
-        value, name, tap = node.outputs[0], OPERATORS[node.op_type][0], None
-        layout: dict[str, Any] = {"channels": width_of(value), "row_bytes": stride_of(value)}
-        if value.dtype == BITS and node.op_type not in ("Columns", "Distinct"):
-            name += "_threshold"
-            if place := value.meta.get("tap"):
-                tap = Tap(**place, **layout, exact=node.op_type != "Formula")
-        elif node.op_type == "Nearest" and (tensor := value.meta.get("source")):
-            cloud = inputs_of(node)[0]
-            exact = cloud.dtype == BITS or channels_of(cloud) <= EXACT_DISTANCE_CHANNELS
-            tap = Tap(tensor, first_channel=0, **layout, index="", zero_is_positive=False, exact=exact)
+        name = KERNELS[node.op_type].name + "_threshold" * (_threshold_of(node) is not None)
         # A kernel that runs in several stages has its constants counted in the first.
         sizes = plan.constants.weight_bytes.pop(node, 0), plan.constants.threshold_bytes.pop(node, 0)
-        kernels.append(Kernel(name, node.name or "", *sizes, tap))
+        kernels.append(Kernel(name, node.name or "", *sizes, _tap(node)))
     return tuple(kernels)
+
+
+def _threshold_of(node: ir.Node) -> CountThreshold | Threshold | None:
+    operator = operator_of(node)
+    return operator if isinstance(operator, CountThreshold) else getattr(operator, "threshold", None)
+
+
+def _tap(node: ir.Node) -> Tap | None:
+    value, threshold = node.outputs[0], _threshold_of(node)
+    layout: dict[str, Any] = {"channels": width_of(value), "row_bytes": stride_of(value)}
+    if threshold and threshold.origin:
+        return Tap(**asdict(threshold.origin), **layout, exact=isinstance(threshold, CountThreshold))
+    if node.op_type == "Nearest" and source_of(value):
+        cloud = inputs_of(node)[0]
+        exact = cloud.dtype == BITS or channels_of(cloud) <= EXACT_DISTANCE_CHANNELS
+        return Tap(source_of(value), first_channel=0, **layout, index="", zero_is_positive=False, exact=exact)
+    return None

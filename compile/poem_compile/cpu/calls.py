@@ -1,15 +1,34 @@
 """For each operator, how its constants are packed and which kernel is called."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from poem_compile.cpu.memory import ELEMENTS
+from poem_compile.cpu.memory import ELEMENTS, StateSizes, stride_of
+from poem_compile.cpu.operators import Columns, Formula, LeastMismatches, keeper_of
 from poem_compile.cpu.site import Site
-from poem_compile.cpu.stages import is_edges
-from poem_compile.ir.graph import CLOUD, attribute, channels_of, rows_of
-from poem_compile.ir.rewriting import inputs_of, made_by
+from poem_compile.cpu.stages import EdgeLoop, is_edges
+from poem_compile.ir.graph import (
+    attribute,
+    channels_of,
+    inputs_of,
+    rows_of,
+)
+from poem_compile.ir.operators import (
+    Across,
+    BallQuery,
+    BitProduct,
+    CountThreshold,
+    Dense,
+    DistanceField,
+    FarthestPoints,
+    Pool,
+    Take,
+)
+from poem_compile.ir.rewriting import made_by
+from poem_compile.ir.types import CLOUD
 from poem_kernels import movement, pooling
 from poem_kernels.builder import CACHE_LINE
 from poem_kernels.formulas import Cuts, formula, threshold_around_centres
@@ -18,10 +37,14 @@ from poem_kernels.geometry.columns import write_columns
 from poem_kernels.geometry.nearest import nearest
 from poem_kernels.layouts import BITS, Panels, Table, into_panels, pack_rows, packed_bytes
 from poem_kernels.products.bit_product import Window, bit_product, count_threshold
-from poem_kernels.products.least_mismatches import State, least_mismatches
+from poem_kernels.products.least_mismatches import State, least_mismatches, state_sizes
 from poem_kernels.products.real_product import real_product
 from poem_kernels.products.repeats import Cache, distinct_rows
-from poem_kernels.vectors import cast, splat
+from poem_kernels.schedules.tiling import ROW_GRANULE, Tiling
+from poem_kernels.vectors import cast, smaller, splat
+
+# Repeating a product this narrow costs less than storing its result, and keeps memory independent of the cloud's size.
+CHEAP_INPUTS = 16
 
 
 def _load(site: Site, node: ir.Node, output: Table) -> None:
@@ -38,7 +61,7 @@ def _copy(site: Site, node: ir.Node, output: Table) -> None:
 
 
 def _take(site: Site, node: ir.Node, output: Table) -> None:
-    (source,), channels = site.operands(node), np.asarray(attribute(node, "channels"), np.int32)
+    (source,), channels = site.operands(node), Take.of(node).channels.astype(np.int32)
     if (np.diff(channels) == 1).all():
         run = source._replace(start=source.start + 4 * int(channels[0]), channels=len(channels))
         site.code.call(movement.concatenate, (run,), output, site.rows, True)
@@ -49,9 +72,9 @@ def _take(site: Site, node: ir.Node, output: Table) -> None:
 
 
 def _formula(site: Site, node: ir.Node, output: Table) -> None:
-    cuts = None
-    if output.element == BITS:
-        low, high, flips = (attribute(node, name) for name in ("low", "high", "flips"))
+    cuts, threshold = None, Formula.of(node).threshold
+    if threshold:
+        low, high, flips = threshold.low, threshold.high, threshold.flips
 
         def bound(name: str, row: np.ndarray) -> Table:
             # Read as a whole vector even if there is one channel, so that the spare bits come out 0.
@@ -63,10 +86,10 @@ def _formula(site: Site, node: ir.Node, output: Table) -> None:
             site.constant(node, "flips", lambda: np.packbits(flips, bitorder="little")) if flips.any() else None,
             tuple(np.flatnonzero(np.isfinite(high)).tolist()),
         )
-    operands, steps = site.operands(node), node.outputs[0].meta["steps"]
+    operands, steps = site.operands(node), Formula.of(node).steps
     if cuts and _offsets_edges_by_centres(node):
         edges, centres = operands[0], site.tile(inputs_of(node)[1]).from_row(site.first_centre)
-        arguments = edges, steps[0][0], centres, cuts, site.edges.starts, output, site.centres
+        arguments = edges, steps[0].function, centres, cuts, site.edges.starts, output, site.centres
         site.code.call(threshold_around_centres, *arguments)
     else:
         site.code.call(formula, operands, steps, cuts, output, site.rows)
@@ -74,7 +97,7 @@ def _formula(site: Site, node: ir.Node, output: Table) -> None:
 
 def _offsets_edges_by_centres(node: ir.Node) -> bool:
     value = node.outputs[0]
-    if value.meta["steps"] not in ((("Add", (0, 1)),), (("Sub", (0, 1)),)) or not is_edges(value):
+    if Formula.of(node).steps not in ((("Add", (0, 1)),), (("Sub", (0, 1)),)) or not is_edges(value):
         return False
     edges, centres = inputs_of(node)
     return is_edges(edges) and rows_of(centres) == rows_of(value)[:1] != CLOUD and not made_by(centres, "Group")
@@ -82,7 +105,7 @@ def _offsets_edges_by_centres(node: ir.Node) -> bool:
 
 def _dense(site: Site, node: ir.Node, output: Table) -> None:
     (source,) = site.operands(node)
-    weights = site.constant(node, "weights", lambda: into_panels(attribute(node, "weights").astype(np.float32).T))
+    weights = site.constant(node, "weights", lambda: into_panels(Dense.of(node).weights.astype(np.float32).T))
     site.code.call(real_product, source, Panels.of(weights, source.channels), output, site.rows)
 
 
@@ -91,16 +114,14 @@ def _transform(site: Site, node: ir.Node, output: Table) -> None:
     site.code.call(real_product, source, Panels(matrix.start, 4 * output.channels, CACHE_LINE), output, site.rows)
 
 
-def _window(site: Site, node: ir.Node, element: str) -> Window:
+def _window(site: Site, node: ir.Node, threshold: CountThreshold, element: str) -> Window:
     signed = element.removeprefix("u")
 
-    def row(name: str, dtype: str, spare: int) -> Callable[[], np.ndarray]:
-        return lambda: np.pad(
-            attribute(node, name), (0, -channels_of(node.outputs[0]) % 64), constant_values=spare
-        ).astype(dtype)
+    def padded(row: np.ndarray, dtype: str, spare: int) -> Callable[[], np.ndarray]:
+        return lambda: np.pad(row, (0, -len(row) % 64), constant_values=spare).astype(dtype)
 
     # Nothing exceeds the spare channels' limit, so their bits are 0.
-    offsets, limits = row("offsets", element, 0), row("limits", signed, np.iinfo(signed).max)
+    offsets, limits = padded(threshold.offsets, element, 0), padded(threshold.limits, signed, np.iinfo(signed).max)
     return Window(site.constant(node, "offsets", offsets), site.constant(node, "limits", limits), element)
 
 
@@ -109,30 +130,39 @@ def _packed_weights(node: ir.Node, parts: tuple[Table, ...]) -> np.ndarray:
 
 
 def _bit_product(site: Site, node: ir.Node, output: Table) -> None:
-    operands = site.operands(node)
-    parts, addends = operands[: attribute(node, "parts")], operands[attribute(node, "parts") :]
+    operands, product = site.operands(node), BitProduct.of(node)
+    parts, addends = operands[: product.parts], operands[product.parts :]
     weights = Panels.of(
         site.constant(node, "weights", lambda: into_panels(_packed_weights(node, parts))), packed_bytes(parts)
     )
-    window = (
-        _window(site, node, ELEMENTS[ir.DataType(attribute(node, "counted_as"))]) if output.element == BITS else None
-    )
+    window = _window(site, node, product.threshold, ELEMENTS[product.counts]) if product.threshold else None
     site.code.call(bit_product, parts, addends, weights, window, output, site.rows, site.most_rows)
+
+
+def _kept_counts(node: ir.Node, loop: EdgeLoop | None, tiling: Tiling) -> list[int]:
+    counts = node.outputs[0]
+    return [(tiling.kept_results + ROW_GRANULE) * stride_of(counts)] if keeper_of(counts) else []
 
 
 def _count_threshold(site: Site, node: ir.Node, output: Table) -> None:
     (counts,) = site.operands(node)
-    site.code.call(count_threshold, counts, _window(site, node, counts.element), output, site.rows)
+    site.code.call(
+        count_threshold, counts, _window(site, node, CountThreshold.of(node), counts.element), output, site.rows
+    )
 
 
 def _least_mismatches(site: Site, node: ir.Node, output: Table) -> None:
     parts = site.operands(node)
     inputs = packed_bytes(parts)
     weights = Table(site.constant(node, "weights", lambda: _packed_weights(node, parts)), inputs, BITS, 8 * inputs)
-    floors = site.constant(node, "floors", lambda: attribute(node, "floors").astype(output.element))
+    floors = site.constant(node, "floors", lambda: LeastMismatches.of(node).floors.astype(output.element))
     counts, unfinished, waiting, *cache = (site.call.private[node, number] for number in range(5))
     state = State(counts, unfinished, waiting, Cache(*cache))
     site.code.call(least_mismatches, parts, weights, floors, state, output, site.rows, site.earlier, site.later)
+
+
+def _minima_state(node: ir.Node, loop: EdgeLoop | None, tiling: Tiling) -> list[int]:
+    return state_sizes([channels_of(part) for part in inputs_of(node)], channels_of(node.outputs[0]), tiling)
 
 
 def _distinct(site: Site, node: ir.Node, output: Table) -> None:
@@ -140,37 +170,48 @@ def _distinct(site: Site, node: ir.Node, output: Table) -> None:
     site.code.call(distinct_rows, bits, site.edges.slots, site.memo(node), output, site.rows, earlier)
 
 
+def _memo_state(node: ir.Node, loop: EdgeLoop | None, tiling: Tiling) -> list[int]:
+    assert loop is not None
+    return [8, loop.list_bytes, loop.list_bytes, *Cache.sizes(stride_of(node.outputs[0]))]
+
+
 def _pool(site: Site, node: ir.Node, output: Table) -> None:
     (source,), target = site.operands(node), output.from_row(site.first_centre)
-    site.code.call(pooling.pool_neighbours, source, attribute(node, "how"), site.edges.starts, target, site.centres)
+    site.code.call(pooling.pool_neighbours, source, Pool.of(node).how, site.edges.starts, target, site.centres)
 
 
 def _partial(site: Site, node: ir.Node, output: Table) -> None:
     (source,) = site.operands(node)
-    site.code.call(pooling.pool_rows, source, attribute(node, "how"), output.start, site.rows, site.earlier)
+    site.code.call(pooling.pool_rows, source, Pool.of(node).how, output.start, site.rows, site.earlier)
 
 
 def _merge(site: Site, node: ir.Node, output: Table) -> None:
     (partial,) = inputs_of(node)
     slices, total = site.call.slices_of(partial)
-    site.code.call(pooling.merge_rows, site.whole(partial), attribute(node, "how"), output.start, slices, total)
+    site.code.call(pooling.merge_rows, site.whole(partial), Pool.of(node).how, output.start, slices, total)
 
 
 def _across(site: Site, node: ir.Node, output: Table) -> None:
-    site.code.call(pooling.across_channels, *site.operands(node), attribute(node, "how"), output, site.rows)
+    site.code.call(pooling.across_channels, *site.operands(node), Across.of(node).how, output, site.rows)
 
 
 def _columns(site: Site, node: ir.Node, output: Table) -> None:
-    site.code.call(write_columns, *site.operands(node), site.columns(node.outputs[0]), site.first, site.rows)
+    columns = site.columns(node.outputs[0])
+    if not Columns.of(node).among:
+        site.code.call(write_columns, *site.operands(node), columns, site.first, site.rows)
+        return
+    with site.code.when(site.first < columns.count):
+        rows = smaller(site.rows, columns.count - site.first)
+        site.code.call(write_columns, *site.operands(node), columns, site.first, rows)
 
 
 def _farthest_points(site: Site, node: ir.Node, output: Table) -> None:
-    kernel = sampling.leading_points if node.meta.get("in_order") else sampling.farthest_points
-    site.code.call(kernel, site.columns(inputs_of(node)[0]), output.start, rows_of(node.outputs[0])[0])
+    kernel = sampling.leading_points if FarthestPoints.of(node).in_order else sampling.farthest_points
+    site.code.call(kernel, site.columns(inputs_of(node)[0]), output.start, FarthestPoints.of(node).count)
 
 
 def _ball_query(site: Site, node: ir.Node, output: Table) -> None:
-    cloud, limit = site.columns(inputs_of(node)[0]), sampling.squared_radius(attribute(node, "radius"))
+    cloud, limit = site.columns(inputs_of(node)[0]), sampling.squared_radius(BallQuery.of(node).radius)
     site.code.call(sampling.ball_query, cloud, site.operands(node)[1], limit, output, site.rows)
 
 
@@ -179,33 +220,50 @@ def _nearest(site: Site, node: ir.Node, output: Table) -> None:
 
 
 def _distance_field(site: Site, node: ir.Node, output: Table) -> None:
-    cloud, offsets = site.columns(inputs_of(node)[0]), attribute(node, "offsets").astype(np.float32)
+    cloud, offsets = site.columns(inputs_of(node)[0]), DistanceField.of(node).offsets.astype(np.float32)
     panels = Panels.of(site.constant(node, "offsets", lambda: into_panels(offsets)), cloud.channels)
     reach = sampling.squared_reach(offsets)
     site.code.call(sampling.distance_field, cloud, site.operands(node)[1], panels, reach, output, site.rows)
 
 
-# An operator's name in reports, and the function that calls its kernel.
-OPERATORS: dict[str, tuple[str, Callable[[Site, ir.Node, Table], None]]] = {
-    "Load": ("load", _load),
-    "LoadCategory": ("load", _load_category),
-    "Store": ("store", _copy),
-    "Concat": ("concatenate", _copy),
-    "Take": ("take_channels", _take),
-    "Formula": ("formula", _formula),
-    "Dense": ("real_product", _dense),
-    "Transform": ("real_product", _transform),
-    "BitProduct": ("bit_product", _bit_product),
-    "CountThreshold": ("count", _count_threshold),
-    "LeastMismatches": ("bit_product_pool", _least_mismatches),
-    "Distinct": ("distinct_rows", _distinct),
-    "Pool": ("pool_neighbours", _pool),
-    "Partial": ("pool_rows", _partial),
-    "Merge": ("merge_slices", _merge),
-    "Across": ("across_channels", _across),
-    "Columns": ("columns", _columns),
-    "FarthestPoints": ("farthest_points", _farthest_points),
-    "BallQuery": ("ball_query", _ball_query),
-    "Nearest": ("nearest", _nearest),
-    "DistanceField": ("distance_field", _distance_field),
+def _always(node: ir.Node) -> bool:
+    return True
+
+
+def _is_narrow(node: ir.Node) -> bool:
+    return channels_of(inputs_of(node)[0]) <= CHEAP_INPUTS
+
+
+class Binding(NamedTuple):
+    """All that the CPU knows about an operator, besides its record."""
+
+    name: str  # in reports
+    write: Callable[[Site, ir.Node, Table], None]  # the call of its kernel on a site's rows
+    is_cheap: Callable[[ir.Node], bool] = lambda _: False  # to run again for each stage, in place of storing its result
+    state_sizes: StateSizes = lambda *_: []  # array n is `site.call.private[node, n]`
+
+
+KERNELS = {
+    "Load": Binding("load", _load, _always),
+    "LoadCategory": Binding("load", _load_category),
+    "Store": Binding("store", _copy),
+    "Copy": Binding("concatenate", _copy, _always),
+    "Concat": Binding("concatenate", _copy, _always),
+    "Take": Binding("take_channels", _take, _always),
+    "Formula": Binding("formula", _formula, _always),
+    "Dense": Binding("real_product", _dense, _is_narrow),
+    "Transform": Binding("real_product", _transform, _is_narrow),
+    "BitProduct": Binding("bit_product", _bit_product, state_sizes=_kept_counts),
+    "CountThreshold": Binding("count", _count_threshold),
+    "LeastMismatches": Binding("bit_product_pool", _least_mismatches, state_sizes=_minima_state),
+    "Distinct": Binding("distinct_rows", _distinct, state_sizes=_memo_state),
+    "Pool": Binding("pool_neighbours", _pool),
+    "Partial": Binding("pool_rows", _partial),
+    "Merge": Binding("merge_slices", _merge),
+    "Across": Binding("across_channels", _across),
+    "Columns": Binding("columns", _columns),
+    "FarthestPoints": Binding("farthest_points", _farthest_points),
+    "BallQuery": Binding("ball_query", _ball_query),
+    "Nearest": Binding("nearest", _nearest),
+    "DistanceField": Binding("distance_field", _distance_field),
 }

@@ -7,14 +7,15 @@ from itertools import count
 import onnx_ir as ir
 from tvm import tirx
 
-from poem_compile.cpu.calls import OPERATORS
-from poem_compile.cpu.memory import MOST_SLICES, Placement, centres_per_trip, edge_list_bytes, edges_per_trip
+from poem_compile.cpu.calls import KERNELS
+from poem_compile.cpu.memory import MOST_SLICES, Placement
+from poem_compile.cpu.operators import distinct_before
 from poem_compile.cpu.plan import Plan
 from poem_compile.cpu.site import Call, Site
 from poem_compile.cpu.stages import EdgeLoop, Stage, is_edges
-from poem_compile.ir.graph import CLOUD
+from poem_compile.ir.types import CLOUD
 from poem_kernels.builder import Builder, Library, Pointer
-from poem_kernels.layouts import ROW_GRANULE, TILE_ROWS
+from poem_kernels.layouts import ROW_GRANULE
 from poem_kernels.movement import EdgeLists, list_edges
 from poem_kernels.vectors import Expr, cast, ceil_div, filled, round_up, smaller
 from poem_runtime.format.records import Arena
@@ -34,7 +35,7 @@ class StageWriter:
         code = self._code = Builder(library)
         code.constants, points, output, arena, private, self._probe = (code.pointer_parameter() for _ in range(6))
         total, category, self._part, self._parts = (cast(code.index, code.parameter("int32")) for _ in range(4))
-        self._tiled_points = code.let(round_up(total, TILE_ROWS))
+        self._tiled_points = code.let(round_up(total, plan.tiling.rows))
         code.capacity = self._tiled_points + plan.most_centres
         code.scratch = private + plan.tile_bytes
         shared, tiles = self._buffers(arena, plan.shared), self._buffers(private, plan.private[number])
@@ -106,9 +107,9 @@ class StageWriter:
                 self._write_kernel(site, step)
 
     def _write_edge_loop(self, site: Site, loop: EdgeLoop) -> None:
-        code, trip = self._code, centres_per_trip(loop.neighbours)
+        code, trip = self._code, loop.centres_per_trip
         lists = {
-            index: EdgeLists(*(self._call.private[loop, number] + item * edge_list_bytes(loop) for item in range(4)))
+            index: EdgeLists(*(self._call.private[loop, number] + item * loop.list_bytes for item in range(4)))
             for number, index in enumerate(loop.indices)
         }
         for first in code.range(site.rows, trip):
@@ -116,15 +117,16 @@ class StageWriter:
             for index, edges in lists.items():
                 code.call(list_edges, site.tile(index), loop.skips_padding, edges, first, centres, site.first)
             rows = code.load_index(lists[loop.indices[0]].starts, centres)
-            most = edges_per_trip(loop.neighbours)
+            most = loop.edges_per_trip
             run = replace(site, rows=rows, most_rows=most, loop=loop, lists=lists, first_centre=first, centres=centres)
             for node in loop.nodes:
-                self._write_kernel(run.among_new_rows(node.meta["distinct"]) if "distinct" in node.meta else run, node)
+                distinct = distinct_before(node)
+                self._write_kernel(run.among_new_rows(distinct) if distinct else run, node)
 
     def _write_kernel(self, site: Site, node: ir.Node) -> None:
         code, value = self._code, node.outputs[0]
         output = site.output(value)
-        OPERATORS[node.op_type][1](site, node, output)
+        KERNELS[node.op_type].write(site, node, output)
         numbers = [cast("int32", number) for number in (next(self._kernel_numbers), site.first, site.rows)]
         slots = (
             site.edges.slots if is_edges(value) else Pointer(tirx.reinterpret(self._probe.base.ty, filled("uint64", 0)))

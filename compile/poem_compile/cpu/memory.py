@@ -1,24 +1,29 @@
 """Placing every buffer in the arena ahead of time. Buffers that are never alive together share memory."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from poem_compile.cpu.operators import SLICES, Columns, keeper_of
 from poem_compile.cpu.stages import EdgeLoop, Stage, is_edges, reads
-from poem_compile.ir.graph import CLOUD, INDEX, POINTS, SLICES, channels_of, rows_of
-from poem_compile.ir.rewriting import inputs_of, made_by
+from poem_compile.ir.graph import (
+    channels_of,
+    rows_of,
+)
+from poem_compile.ir.rewriting import made_by
+from poem_compile.ir.types import CLOUD, INDEX, POINTS
 from poem_kernels.builder import CACHE_LINE, Size
 from poem_kernels.geometry.columns import column_bytes_per_point
-from poem_kernels.layouts import BITS, LANE_GRANULE, ROW_GRANULE, TILE_ROWS, row_bytes
-from poem_kernels.products.least_mismatches import state_sizes
-from poem_kernels.products.repeats import KEPT_RESULTS, Cache
+from poem_kernels.layouts import BITS, LANE_GRANULE, row_bytes
+from poem_kernels.schedules.tiling import ROW_GRANULE, Tiling
 from poem_kernels.vectors import round_up
 
 # Rows are cut into at most this many slices, which is also the most threads that one cloud can use.
 MOST_SLICES = 16
-# Edges for each trip of an edge loop: enough to repay a product's tables, while their counts stay in L2.
-TILE_EDGES = 1024
+
+# The sizes of the arrays that a node's kernel carries from tile to tile, given the edge loop that it is in, if any.
+StateSizes = Callable[[ir.Node, EdgeLoop | None, Tiling], list[int]]
 
 ELEMENTS = {
     ir.DataType.FLOAT: "float32",
@@ -56,35 +61,23 @@ def stride_of(value: ir.Value) -> int:
     return 4 * width_of(value) if value.dtype == INDEX else row_bytes(element_of(value), channels_of(value))
 
 
-def centres_per_trip(neighbours: int) -> int:
-    return min(max(TILE_EDGES // neighbours, 1), TILE_ROWS)
-
-
-def edges_per_trip(neighbours: int) -> int:
-    return round_up(centres_per_trip(neighbours) * neighbours, ROW_GRANULE)
-
-
-def edge_list_bytes(loop: EdgeLoop) -> int:
-    return round_up(4 * edges_per_trip(loop.neighbours), CACHE_LINE) + CACHE_LINE
-
-
-def place_shared(stages: list[Stage], stored: set[ir.Value]) -> Placement:
+def place_shared(stages: list[Stage], stored: set[ir.Value], tiling: Tiling) -> Placement:
     """The values that pass from stage to stage."""
     uses: dict[ir.Value, list[int]] = {}
     for number, stage in enumerate(stages):
         for value in (value for node in stage.nodes for value in _touched(node) if value in stored):
             uses.setdefault(value, []).append(number)
-    return place({value: Buffer(_whole_size(value), min(at), max(at)) for value, at in uses.items()})
+    return place({value: Buffer(_whole_size(value), min(at), max(at)) for value, at in uses.items()}, tiling.rows)
 
 
-def place_private(stage: Stage, stored: set[ir.Value]) -> Placement:
+def place_private(stage: Stage, stored: set[ir.Value], state_sizes: StateSizes) -> Placement:
     """One thread's tiles in a stage. Keys are values, (loop, value) for edges, and (loop or node, number) for lists."""
     buffers: dict[Hashable, Buffer] = {}
 
     def use(key: Hashable, size: int, first: int, last: int) -> None:
         buffers[key] = Buffer(Size(size), buffers[key].first if key in buffers else first, last)
 
-    tile = 1 if stage.rows == CLOUD else TILE_ROWS
+    tile = 1 if stage.rows == CLOUD else stage.tiling.rows
     time = 0
     for step in stage.steps:
         nodes = step.nodes if isinstance(step, EdgeLoop) else [step]
@@ -92,33 +85,30 @@ def place_private(stage: Stage, stored: set[ir.Value]) -> Placement:
         span = time, time + len(nodes) - 1
         if isinstance(step, EdgeLoop):
             for number in range(len(step.indices)):
-                use((step, number), 4 * edge_list_bytes(step), *span)
+                use((step, number), 4 * step.list_bytes, *span)
         for node in nodes:
             for value in _touched(node):
-                if made_by(value, "Store") or "kept_by" in value.meta:
+                if made_by(value, "Store") or keeper_of(value):
                     continue
                 if isinstance(step, EdgeLoop) and is_edges(value):
-                    use((step, value), stride_of(value) * edges_per_trip(step.neighbours), time, time)
+                    use((step, value), stride_of(value) * step.edges_per_trip, time, time)
                 elif value not in stored:
                     use(value, stride_of(value) * tile, *span)
-            for number, size in enumerate(_state_sizes(node, step)):
+            for number, size in enumerate(
+                state_sizes(node, step if isinstance(step, EdgeLoop) else None, stage.tiling)
+            ):
                 use((node, number), size, 0, len(stage.nodes))
             time += 1
-    return place(buffers)
+    return place(buffers, stage.tiling.rows)
 
 
-def _state_sizes(node: ir.Node, step: ir.Node | EdgeLoop) -> list[int]:
-    """The arrays that a kernel carries from tile to tile."""
-    output = node.outputs[0]
-    if node.op_type == "LeastMismatches":
-        return state_sizes([channels_of(part) for part in inputs_of(node)], channels_of(output))
-    if node.op_type == "Distinct" and isinstance(step, EdgeLoop):
-        return [8, edge_list_bytes(step), edge_list_bytes(step), *Cache.sizes(stride_of(output))]
-    return [(KEPT_RESULTS + ROW_GRANULE) * stride_of(output)] if "kept_by" in output.meta else []
-
-
-def place(buffers: dict[Hashable, Buffer]) -> Placement:
+def place(buffers: dict[Hashable, Buffer], tile_rows: int) -> Placement:
     """Largest first, each at the lowest offset that is free for its lifetime at every point count."""
+
+    def below(a: Size, b: Size) -> bool:
+        """Whether a <= b for one tile of points and for every larger cloud."""
+        return a.per_point <= b.per_point and a.fixed + a.per_point * tile_rows <= b.fixed + b.per_point * tile_rows
+
     spans: dict[Hashable, tuple[Size, Size]] = {}
     total = Size()
     for key, buffer in sorted(buffers.items(), key=lambda item: (-item[1].size.per_point, -item[1].size.fixed)):
@@ -133,15 +123,10 @@ def place(buffers: dict[Hashable, Buffer]) -> Placement:
         for _, end in alive:
             above_all |= end
         choices = sorted({Size(), above_all, *(end for _, end in alive)}, key=lambda at: (at.per_point, at.fixed))
-        start = next(at for at in choices if all(_below(at + size, low) or _below(high, at) for low, high in alive))
+        start = next(at for at in choices if all(below(at + size, low) or below(high, at) for low, high in alive))
         spans[key] = start, start + size
         total |= start + size
     return Placement({key: start for key, (start, _) in spans.items()}, total)
-
-
-def _below(a: Size, b: Size) -> bool:
-    """Whether a <= b for one tile of points and for every larger cloud."""
-    return a.per_point <= b.per_point and a.fixed + a.per_point * TILE_ROWS <= b.fixed + b.per_point * TILE_ROWS
 
 
 def _touched(node: ir.Node) -> list[ir.Value]:
@@ -150,7 +135,8 @@ def _touched(node: ir.Node) -> list[ir.Value]:
 
 def _whole_size(value: ir.Value) -> Size:
     rows, spare, stride = rows_of(value)[0], 0, stride_of(value)
-    if made_by(value, "Columns"):
+    if columns := made_by(value, "Columns"):
+        rows = Columns.of(columns).among or rows
         spare, stride = LANE_GRANULE, column_bytes_per_point(element_of(value), channels_of(value))
     if rows == POINTS:
         return Size(spare * stride, stride)

@@ -7,17 +7,24 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from poem_compile.cpu import operators
 from poem_compile.cpu.constants import Constants
 from poem_compile.cpu.memory import element_of, stride_of, width_of
+from poem_compile.cpu.operators import SLICES, keeper_of
 from poem_compile.cpu.stages import EdgeLoop, is_edges
-from poem_compile.ir.graph import CLOUD, POINTS, SLICES, constant_of, rows_of
-from poem_compile.ir.rewriting import inputs_of, made_by
+from poem_compile.ir.graph import (
+    constant_of,
+    inputs_of,
+    rows_of,
+)
+from poem_compile.ir.rewriting import made_by
+from poem_compile.ir.types import CLOUD, POINTS
 from poem_kernels.builder import Builder, Pointer
 from poem_kernels.geometry.columns import Columns
 from poem_kernels.layouts import Table
 from poem_kernels.movement import EdgeLists
 from poem_kernels.products.repeats import Cache, Memo
-from poem_kernels.vectors import Expr
+from poem_kernels.vectors import Expr, smaller
 
 
 @dataclass(frozen=True)
@@ -93,7 +100,7 @@ class Site:
 
     def tile(self, value: ir.Value) -> Table:
         """The value's memory, from this site's first row."""
-        if distinct := value.meta.get("kept_by"):
+        if distinct := keeper_of(value):
             return _table(self.call.private[value.producer(), 0], value)._replace(chosen=self.memo(distinct).numbers)
         if value not in self.call.shared:
             return _table(self.call.private[(self.loop, value) if is_edges(value) else value], value)
@@ -105,7 +112,7 @@ class Site:
         """Where the value's kernel writes. The results for new rows go after those that are kept."""
         if made_by(value, "Store"):
             return Table(self.call.output, 4 * width_of(value), "float32", width_of(value)).from_row(self.first)
-        if distinct := value.meta.get("kept_by"):
+        if distinct := keeper_of(value):
             return self.tile(value)._replace(chosen=None).from_row(self.code.load_index(self.memo(distinct).counts, 0))
         return self.tile(value)
 
@@ -120,8 +127,10 @@ class Site:
         return replace(self, rows=self.code.load_index(memo.counts, 1), lists=lists)
 
     def columns(self, value: ir.Value) -> Columns:
-        count = self.code.expression(self.call.row_count(rows_of(value)[0]))
-        return Columns(self.call.shared[value], element_of(value), width_of(value), count)
+        count, writer = self.call.row_count(rows_of(value)[0]), value.producer()
+        if writer and (among := operators.Columns.of(writer).among):
+            count = smaller(count, among)
+        return Columns(self.call.shared[value], element_of(value), width_of(value), self.code.expression(count))
 
 
 def _table(start: Pointer, value: ir.Value) -> Table:

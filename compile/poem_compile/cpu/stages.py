@@ -5,20 +5,26 @@ It ends where a kernel needs every row of something: a pool over the rows, a sea
 their tile: each loop over them recomputes what its pools need.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from poem_compile.ir.graph import CLOUD, INDEX, POINTS, Rows, attribute, channels_of, rows_of
-from poem_compile.ir.rewriting import inputs_of, made_by
-from poem_kernels.layouts import ROW_GRANULE, TILE_ROWS
+from poem_compile.ir.graph import (
+    inputs_of,
+    operand_types,
+    operator_of,
+    rows_of,
+    type_of,
+)
+from poem_compile.ir.operators import (
+    Pool,
+)
+from poem_compile.ir.rewriting import made_by
+from poem_compile.ir.types import CLOUD, INDEX, POINTS, Rows
+from poem_kernels.builder import CACHE_LINE
+from poem_kernels.schedules.tiling import ROW_GRANULE, Tiling
 from poem_kernels.vectors import round_up
-
-# These fill their output as the tiles pass, so only a later stage can read it.
-ACCUMULATING = ("Columns", "Partial", "LeastMismatches")
-# Repeating a product this narrow costs less than storing its result, and keeps memory independent of the cloud's size.
-CHEAP_INPUTS = 16
 
 
 @dataclass(eq=False)
@@ -27,21 +33,36 @@ class EdgeLoop:
 
     nodes: list[ir.Node]
     indices: list[ir.Value]
+    tiling: Tiling
 
     @property
     def neighbours(self) -> int:
         return int(rows_of(self.indices[0])[1])
 
     @property
+    def centres_per_trip(self) -> int:
+        return min(max(self.tiling.edges // self.neighbours, 1), self.tiling.rows)
+
+    @property
+    def edges_per_trip(self) -> int:
+        return round_up(self.centres_per_trip * self.neighbours, ROW_GRANULE)
+
+    @property
+    def list_bytes(self) -> int:
+        """The size of a list with an int32 for each edge of a trip."""
+        return round_up(4 * self.edges_per_trip, CACHE_LINE) + CACHE_LINE
+
+    @property
     def skips_padding(self) -> bool:
         """A ball's padding repeats an edge, which changes neither a maximum nor a minimum."""
-        extremes = all(attribute(node, "how") in ("max", "min") for node in self.nodes if node.op_type == "Pool")
+        extremes = all(Pool.of(node).how in ("max", "min") for node in self.nodes if node.op_type == "Pool")
         return extremes and len(self.indices) == 1 and made_by(self.indices[0], "BallQuery") is not None
 
 
 @dataclass(eq=False)
 class Stage:
     rows: Rows
+    tiling: Tiling
     steps: list[ir.Node | EdgeLoop] = field(default_factory=list)
 
     @property
@@ -50,12 +71,12 @@ class Stage:
 
     @property
     def sums(self) -> bool:
-        return any(node.op_type == "Partial" and attribute(node, "how") in ("sum", "mean") for node in self.nodes)
+        return any(node.op_type == "Partial" and Pool.of(node).how in ("sum", "mean") for node in self.nodes)
 
     @property
     def tile_rows(self) -> int:
         """A stage that sums is sliced in whole tiles, so smaller ones share out better among threads."""
-        most = TILE_ROWS // 2 if self.sums else TILE_ROWS
+        most = self.tiling.rows // 2 if self.sums else self.tiling.rows
         return min(most, round_up(self.rows[0], ROW_GRANULE)) if isinstance(self.rows[0], int) else most
 
 
@@ -65,18 +86,23 @@ def is_edges(value: ir.Value) -> bool:
 
 def reads(node: ir.Node) -> Iterator[tuple[ir.Value, bool]]:
     """The computed values that a kernel reads, and whether it needs all the rows of each."""
-    for value in inputs_of(node):
+    for position, value in enumerate(inputs_of(node)):
         if group := made_by(value, "Group"):
             source, index = inputs_of(group)
             if source.producer():
                 yield source, True
             yield index, False
-        elif producer := value.producer():
-            yield value, producer.op_type in ACCUMULATING
+        elif value.producer():
+            yield value, position in operator_of(node).reads_whole
 
 
-def cut_into_stages(graph: ir.Graph) -> tuple[list[Stage], set[ir.Value]]:
-    """The stages in order, and the values that are stored between them."""
+def cut_into_stages(
+    graph: ir.Graph, tiling: Tiling, is_cheap: Callable[[ir.Node], bool]
+) -> tuple[list[Stage], set[ir.Value]]:
+    """The stages in order, and the values that are stored between them.
+
+    A node that `is_cheap` runs on the points again in each stage that wants it, so that its result is never stored.
+    """
     position = {node: number for number, node in enumerate(graph)}
     nodes = [node for node in graph if node.op_type != "Group" and not is_edges(node.outputs[0])]
     edge_nodes = {node: _edge_ancestors(node) for node in nodes}
@@ -90,7 +116,8 @@ def cut_into_stages(graph: ir.Graph) -> tuple[list[Stage], set[ir.Value]]:
         level[node] = max((level[need] + barrier for need, barrier in needs[node]), default=0)
         same_stage = [depth[need] for need, _ in needs[node] if level[need] == level[node]]
         depth[node] = max(same_stage, default=0) + (node.op_type == "Pool")
-        if _is_cheap(node) and all(need in cheap or _domain(need) == CLOUD for need, _ in needs[node]):
+        from_cheap = all(need in cheap or _domain(need) == CLOUD for need, _ in needs[node])
+        if _domain(node) == (POINTS,) and is_cheap(node) and from_cheap:
             cheap.add(node)
 
     # A node runs as early as it can, unless it is cheap enough to run in each stage that wants it.
@@ -111,7 +138,7 @@ def cut_into_stages(graph: ir.Graph) -> tuple[list[Stage], set[ir.Value]]:
     loops: dict[tuple, EdgeLoop] = {}
     for node in sorted(nodes, key=lambda node: (depth[node], node.op_type != "Pool", position[node])):
         for at in runs_at[node]:
-            stage = stages.setdefault((at, _domain(node)), Stage(_domain(node)))
+            stage = stages.setdefault((at, _domain(node)), Stage(_domain(node), tiling))
             if node.op_type != "Pool":
                 stage.steps.append(node)
                 continue
@@ -120,25 +147,14 @@ def cut_into_stages(graph: ir.Graph) -> tuple[list[Stage], set[ir.Value]]:
             indices = {value for value in indices if not is_edges(value)}
             key = (stage, depth[node], frozenset(indices))
             if key not in loops:
-                loops[key] = EdgeLoop([], sorted(indices, key=lambda index: position[index.producer() or node]))
+                loops[key] = EdgeLoop([], sorted(indices, key=lambda index: position[index.producer() or node]), tiling)
                 stage.steps.append(loops[key])
             loops[key].nodes = sorted(members.union(loops[key].nodes), key=position.__getitem__)
     return [stages[key] for key in sorted(stages, key=lambda key: key[0])], {node.outputs[0] for node in stored}
 
 
 def _domain(node: ir.Node) -> Rows:
-    """The rows that a node's kernel goes through."""
-    if node.op_type == "FarthestPoints":
-        return CLOUD
-    return rows_of(inputs_of(node)[0] if node.op_type in ("Partial", "LeastMismatches") else node.outputs[0])[:1]
-
-
-def _is_cheap(node: ir.Node) -> bool:
-    if _domain(node) != (POINTS,):
-        return False
-    if node.op_type in ("Dense", "Transform"):
-        return channels_of(inputs_of(node)[0]) <= CHEAP_INPUTS
-    return node.op_type in ("Load", "Formula", "Concat", "Take")
+    return operator_of(node).domain(type_of(node.outputs[0]), operand_types(node))
 
 
 def _edge_ancestors(node: ir.Node) -> set[ir.Node]:

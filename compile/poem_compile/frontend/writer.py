@@ -41,16 +41,16 @@ class GraphWriter:
         op: str,
         inputs: Sequence[ir.Value],
         shape: rows.Rows,
-        channels: int,
+        width: int,
         dtype: ir.DataType = rows.REAL,
         **given: Any,
     ) -> ir.Value:
         data = inputs[:1] if op == "Group" else inputs
         if any(value.dtype == rows.INDEX for value in data):
             raise Unsupported("it computes with the indices of a neighbour search, which only Group can read")
-        node = rows.make(op, inputs, shape, channels, self.name, dtype, **given)
-        if op == "Sign" or dtype == rows.INDEX:
-            node.outputs[0].meta["source"] = self.source
+        given |= {"source": self.source} if op == "Sign" or dtype == rows.INDEX else {}
+        given |= {"count": shape[-1]} if dtype == rows.INDEX else {}
+        node = rows.make(op, inputs, shape, width, self.name, dtype, **given)
         self._nodes.append(node)
         return node.outputs[0]
 
@@ -68,8 +68,7 @@ class GraphWriter:
             return rows.constant(known[wanted])
         key = (value, wanted.tobytes())
         if key not in self._taken:
-            self._taken[key] = self.emit("Take", [value], rows.rows_of(value), wanted.size)
-            self._nodes[-1].attributes.add(ir.AttrTensor("channels", ir.tensor(wanted)))
+            self._taken[key] = self.emit("Take", [value], rows.rows_of(value), wanted.size, channels=wanted)
         return self._taken[key]
 
     def in_order(self, tensor: Tensor) -> Tensor:

@@ -28,3 +28,7 @@ ELEMENTWISE: dict[str, Callable[..., Reals]] = {
     "Equal": lambda a, b: (a == b).astype(np.float32),
     "Where": lambda condition, a, b: np.asarray(np.where(condition != 0, a, b)),
 }
+ARITY = {
+    name: function.nin if isinstance(function, np.ufunc) else function.__code__.co_argcount
+    for name, function in ELEMENTWISE.items()
+}

@@ -10,48 +10,31 @@ Operands broadcast: a cloud's row to any rows, a centre's row to its edges, and 
 values are float32, with 1 and 0 for true and false. An index is int32, and has the shape of the rows it selects and one
 channel. The graph's inputs are the points, and optionally the category's number as a (1, 1) float. It has one output.
 
-The importer writes these operators. `elementwise.ELEMENTWISE` lists the rest of its vocabulary.
-
-    Sign(x; zero)                     -1 below 0, +1 above, and `zero` (-1, 0 or +1) at 0
-    Dense(x; weights)                 x @ weights, a constant (K, C) matrix; a bias is an Add
-    Transform(x, matrix)              x @ matrix, where `matrix` is a (1, K * C) value in row-major order
-    Concat(x...)                      along the channels; the parts' rows broadcast
-    Take(x; channels)                 the listed channels, in any order and with repeats
-    Across(x; how)                    "max" or "sum" over the channels, giving one channel
-    Pool(x; how)                      "max", "sum" or "mean" over the neighbours of (R, k, C), or the rows of (R, C)
-    Group(x, index)                   the rows of x that the index selects
-    FarthestPoints(xyz)               an index (S, 1)
-    BallQuery(xyz, centres; radius)   an index (S, k, 1)
-    Nearest(reference, queries)       an index (R, k, 1)
-    DistanceField(xyz; offsets)       (R, m): the distance to the cloud from each point plus each of m offsets
-
-A node's name is the layer's name as its author would know it. `value.meta["source"]` on the output of a Sign or of an
-index operator names the ONNX tensor it stands for.
+A node has one result, and carries the record of its operator (see `operators`). Its name is the layer's name as its
+author would know it.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, NDArray
 
+from poem_compile.ir import operators
+from poem_compile.ir.elementwise import ELEMENTWISE
+from poem_compile.ir.operators.base import RECORD, Operator
+from poem_compile.ir.types import CLOUD, REAL, Rows, Type, widest
+from poem_compile.ir.types import INDEX as INDEX
+from poem_compile.ir.types import POINTS as POINTS
+
 DOMAIN = "poem.rows"
-POINTS = "points"
-
-Rows = tuple[int | str, ...]
-CLOUD: Rows = (1,)
-SLICES: Rows = ("slices",)  # a row for each slice of a pool that threads share
-
-SEARCHES = ("FarthestPoints", "BallQuery", "Nearest", "DistanceField")
-
-REAL = ir.DataType.FLOAT
-INDEX = ir.DataType.INT32
 
 
 def rows_of(value: ir.Value) -> Rows:
     assert value.shape is not None
-    return tuple(size if isinstance(size, int) else str(size) for size in value.shape[:-1])
+    return tuple(size if isinstance(size, int) else str(size) for size in value.shape.dims[:-1])
 
 
 def channels_of(value: ir.Value) -> int:
@@ -61,9 +44,14 @@ def channels_of(value: ir.Value) -> int:
     return channels
 
 
+def type_of(value: ir.Value) -> Type:
+    assert value.dtype is not None
+    return Type(value.dtype, rows_of(value), channels_of(value))
+
+
 def widest_rows(values: Sequence[ir.Value]) -> Rows:
     """The rows that the values broadcast to."""
-    return max(map(rows_of, values), key=lambda rows: (len(rows), rows != CLOUD))
+    return widest(map(rows_of, values))
 
 
 def table(name: str | None, rows: Rows, channels: int, dtype: ir.DataType = REAL) -> ir.Value:
@@ -82,16 +70,48 @@ def constant_of(value: ir.Value) -> NDArray[np.float32] | None:
     return None if value.const_value is None else value.const_value.numpy().reshape(-1)
 
 
+def inputs_of(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def operand_types(node: ir.Node) -> list[Type]:
+    return [type_of(value) for value in inputs_of(node)]
+
+
+def node_of(operator: Operator, inputs: Sequence[ir.Value], name: str, stated: Type | None = None) -> ir.Node:
+    """A node that is not yet in a graph. Its type follows from the operator's rule, unless it is stated."""
+    result = stated or operator.type_rule(*map(type_of, inputs))
+    output = table(None, result.rows, result.channels, result.element)
+    return ir.Node(DOMAIN, operator.name, inputs, [_record(operator)], outputs=[output], name=name)
+
+
 def make(
     op: str, inputs: Sequence[ir.Value], rows: Rows, width: int, name: str, dtype: ir.DataType = REAL, **given: Any
 ) -> ir.Node:
-    """A node with one output, not yet in a graph. NumPy arrays among the attributes become tensors."""
-    attributes = ir.convenience.convert_attributes(
-        {key: ir.tensor(item) if isinstance(item, np.ndarray) else item for key, item in given.items()}
-    )
-    return ir.Node(DOMAIN, op, inputs, attributes, outputs=[table(None, rows, width, dtype)], name=name)
+    """`node_of` for an operator given by its name and attributes. The checker tests the stated type."""
+    operator = operators.Elementwise(op, **given) if op in ELEMENTWISE else getattr(operators, op)(**given)
+    return node_of(operator, inputs, name, Type(dtype, rows, width))
+
+
+def operator_of(node: ir.Node) -> Operator:
+    return node.attributes[RECORD].value
 
 
 def attribute(node: ir.Node, name: str) -> Any:
-    found = node.attributes[name]
-    return found.as_tensor().numpy() if found.type == ir.AttributeType.TENSOR else found.value
+    """For code that takes several operators alike. `Dense.of(node).weights` has a type."""
+    return getattr(operator_of(node), name)
+
+
+def source_of(value: ir.Value) -> str:
+    """The ONNX tensor that a sign or an index stands for, if there is one."""
+    node = value.producer()
+    return getattr(operator_of(node), "source", "") if node else ""
+
+
+def annotate(node: ir.Node, **changed: Any) -> None:
+    """Change attributes on which the node's type does not depend."""
+    node.attributes.add(_record(replace(operator_of(node), **changed)))
+
+
+def _record(operator: Operator) -> ir.Attr:
+    return ir.Attr(RECORD, ir.AttributeType.UNDEFINED, operator)

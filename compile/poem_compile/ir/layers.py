@@ -6,15 +6,10 @@ from collections import Counter
 import numpy as np
 import onnx_ir as ir
 
-from poem_compile.ir.graph import POINTS, SEARCHES, Rows, attribute, channels_of, constant_of, rows_of
-from poem_compile.ir.rewriting import inputs_of
+from poem_compile.ir.graph import constant_of, inputs_of, operand_types, operator_of, type_of
+from poem_compile.ir.operators import Dense
+from poem_compile.ir.types import BITS, POINTS, Rows
 from poem_runtime.format.records import Layer, Work
-
-KINDS = {
-    **dict.fromkeys(("Dense", "BitProduct"), "product"),
-    "Transform": "transform",
-    **dict.fromkeys(SEARCHES, "geometry"),
-}
 
 
 def name_layers(graph: ir.Graph) -> None:
@@ -22,13 +17,13 @@ def name_layers(graph: ir.Graph) -> None:
     seen: Counter[str] = Counter()
     numbers: dict[str, int] = {}
     for node in graph:
-        if node.op_type in KINDS:
+        if operator_of(node).layer_kind:
             name = node.name or node.op_type
             seen[name] += 1
             node.name = name if seen[name] == 1 else f"{name} ({seen[name]})"
             numbers[node.name] = len(numbers)
     for node in graph:
-        if node.op_type not in KINDS:
+        if not operator_of(node).layer_kind:
             before = [earlier.name or "" for earlier in node.predecessors()]
             node.name = max(before, key=lambda name: numbers.get(name, 0), default=next(iter(numbers), "network"))
 
@@ -44,23 +39,23 @@ def count_parameters(graph: ir.Graph) -> Counter[str]:
 
 
 def count_layers(graph: ir.Graph, parameters: Counter[str]) -> tuple[Layer, ...]:
-    return tuple(_layer(node, parameters[node.name or ""]) for node in graph if node.op_type in KINDS)
+    return tuple(_layer(node, parameters[node.name or ""]) for node in graph if operator_of(node).layer_kind)
 
 
 def _layer(node: ir.Node, parameters: int) -> Layer:
-    source, output, kind = inputs_of(node)[0], node.outputs[0], KINDS[node.op_type]
-    inputs, outputs = node.meta.get("inputs", channels_of(source)), channels_of(output)
-    if kind == "geometry":
-        # A search is defined by the distance from every query to every point.
-        work = _work((rows_of(output)[0], *rows_of(source), inputs, outputs))
-        outputs = outputs if len(rows_of(output)) == 1 else int(rows_of(output)[1])
-    else:
-        work = _work((*rows_of(output), inputs, outputs))
-    weights = inputs * outputs if kind == "product" else 0
-    if node.op_type == "DistanceField":
-        parameters += attribute(node, "offsets").size
-    packed = source.dtype == ir.DataType.BOOL
-    return Layer(node.name or "", kind, inputs, outputs, packed, node.meta.get("reason", ""), work, weights, parameters)
+    operator, operands = operator_of(node), operand_types(node)
+    extent = operator.extent(type_of(node.outputs[0]), operands)
+    return Layer(
+        node.name or "",
+        operator.layer_kind,
+        extent.inputs,
+        extent.outputs,
+        packed=operands[0].element == BITS,
+        reason=operator.reason if isinstance(operator, Dense) else "",
+        multiply_adds=_work(extent.work),
+        weights=extent.inputs * extent.outputs if operator.layer_kind == "product" else 0,
+        other_parameters=parameters + extent.parameters,
+    )
 
 
 def _work(factors: Rows) -> Work:

@@ -1,15 +1,18 @@
 """Applying local rewrite rules to a row graph."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from poem_compile.ir.graph import REAL, Rows, attribute, channels_of, constant, make, rows_of, widest_rows
+from poem_compile.ir.graph import constant, node_of, operator_of, rows_of, type_of
+from poem_compile.ir.operators import Concat, Elementwise, Group, Operator, Pool
+from poem_compile.ir.operators.reals import Reduction
+from poem_compile.ir.types import GraphError
 
-BITS = ir.DataType.BOOL
-COUNTS = {"uint8": ir.DataType.UINT8, "uint16": ir.DataType.UINT16}
+Pass = Callable[[ir.Graph], None]
 
 
 class Tape:
@@ -19,39 +22,27 @@ class Tape:
         self.name = replaced.name or ""
         self.nodes: list[ir.Node] = []
 
-    def add(
-        self, op: str, inputs: Sequence[ir.Value], rows: Rows, width: int, dtype: Any = REAL, **given: Any
-    ) -> ir.Value:
-        self.nodes.append(make(op, inputs, rows, width, self.name, dtype, **given))
+    def add(self, operator: Operator, *inputs: ir.Value, name: str | None = None) -> ir.Value:
+        self.nodes.append(node_of(operator, inputs, name or self.name))
         return self.nodes[-1].outputs[0]
 
-    def apply(self, op: str, *operands: ir.Value | ArrayLike, dtype: Any = REAL, **given: Any) -> ir.Value:
-        """An operator whose operands broadcast."""
+    def apply(self, function: str, *operands: ir.Value | ArrayLike) -> ir.Value:
+        """An elementwise function. Numbers and arrays become constants."""
         inputs = [item if isinstance(item, ir.Value) else constant(item) for item in operands]
-        return self.add(op, inputs, widest_rows(inputs), max(map(channels_of, inputs)), dtype, **given)
+        return self.add(Elementwise(function), *inputs)
 
     def concat(self, parts: Sequence[ir.Value]) -> ir.Value:
-        if len(parts) == 1:
-            return parts[0]
-        return self.add("Concat", parts, widest_rows(parts), sum(map(channels_of, parts)), parts[0].dtype)
+        return parts[0] if len(parts) == 1 else self.add(Concat(), *parts)
 
     def group(self, source: ir.Value, index: ir.Value) -> ir.Value:
-        return self.add("Group", [source, index], rows_of(index), channels_of(source), source.dtype)
+        return self.add(Group(), source, index)
 
-    def pool(self, source: ir.Value, how: str) -> ir.Value:
-        return self.add("Pool", [source], rows_of(source)[:-1] or (1,), channels_of(source), source.dtype, how=how)
+    def pool(self, source: ir.Value, how: Reduction) -> ir.Value:
+        return self.add(Pool(how), source)
 
-    def like(
-        self, node: ir.Node, inputs: Sequence[ir.Value], rows: Rows | None = None, width: int = 0, **changed: Any
-    ) -> ir.Value:
+    def like(self, node: ir.Node, inputs: Sequence[ir.Value], **changed: Any) -> ir.Value:
         """The node again, on other inputs."""
-        old = node.outputs[0]
-        given = {name: attribute(node, name) for name in node.attributes} | changed
-        value = self.add(node.op_type, inputs, rows or rows_of(old), width or channels_of(old), old.dtype, **given)
-        self.nodes[-1].name = node.name
-        self.nodes[-1].meta.update(node.meta)
-        value.meta.update(old.meta)
-        return value
+        return self.add(replace(operator_of(node), **changed), *inputs, name=node.name)
 
 
 Rule = Callable[[ir.Node, Tape], ir.Value | None]
@@ -70,6 +61,8 @@ def rewrite(graph: ir.Graph, *rules: Rule) -> None:
                     for abandoned in tape.nodes:
                         _detach(abandoned)
                     continue
+                if (new := type_of(replacement)) != (old := type_of(node.outputs[0])):
+                    raise GraphError(f"{rule.__name__} replaced {old} by {new} in {node.name}")
                 graph.insert_after(node, tape.nodes)
                 node.outputs[0].replace_all_uses_with(replacement, replace_graph_outputs=True)
                 for leftover in [node, *tape.nodes]:
@@ -92,17 +85,13 @@ def _detach(node: ir.Node) -> None:
         node.replace_input_with(position, None)
 
 
-def inputs_of(node: ir.Node) -> list[ir.Value]:
-    return [value for value in node.inputs if value is not None]
-
-
 def made_by(value: ir.Value, *ops: str) -> ir.Node | None:
     producer = value.producer()
     return producer if producer is not None and producer.op_type in ops else None
 
 
 def used_once(value: ir.Value) -> bool:
-    return len(value.uses()) == 1
+    return len(value.uses()) + value.is_graph_output() == 1
 
 
 def edge_group(value: ir.Value) -> ir.Node | None:

@@ -1,47 +1,55 @@
-"""Rewrites of the row graph, in the order they run.
+"""The rewrites of the row graph that suit every device, in the order they run. They need no TVM."""
 
-Besides the importer's operators (see `ir.graph`), the passes bring in these. Bits have type BOOL, and counts
-of mismatches UINT8 or UINT16.
-
-    Bits(x; zero_is_positive)                        the sign of x, packed
-    BitProduct(bits..., counts...; positive, parts)  mismatches with the (channels, inputs) weights, plus the counts
-    Real(counts; most)                               counts, none above `most`, as reals
-    Threshold(x; low, high, flips)                   bits: (x > low) xor (x > high) xor flips
-    CountThreshold(counts; offsets, limits, floors)  bits: count + offset, wrapped to a signed number, > limit
-    LeastMismatches(bits...; positive, floors)       a BitProduct's minimum over each slice of the points
-    Distinct(bits)                                   the edges whose bits are new; the products after it keep results
-    Partial(x; how), Merge(partial; how)             a pool over points: over each slice of them, then over the slices
-    Columns(x)                                       x with a point in each lane, for searching
-    Formula(x...)                                    fused elementwise steps, which may end in a threshold
-    Load(input), Store(x)                            the caller's arrays
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
 
+from poem_compile.ir.checker import check
+from poem_compile.ir.layers import count_layers, count_parameters, name_layers
+from poem_compile.ir.rewriting import Pass
+from poem_compile.ir.types import GraphError
+from poem_compile.passes.attach_arrays import attach_arrays
 from poem_compile.passes.fold_thresholds import fold_thresholds
-from poem_compile.passes.fuse_formulas import fuse_formulas
-from poem_compile.passes.fuse_products import fuse_pools, fuse_thresholds
 from poem_compile.passes.hoist_channelwise import hoist_channelwise
 from poem_compile.passes.note_sampled_order import note_sampled_order
 from poem_compile.passes.pool_early import pool_early
-from poem_compile.passes.prepare_kernels import prepare_kernels
-from poem_compile.passes.skip_repeated_edges import skip_repeated_edges
+from poem_compile.passes.recognise_bit_products import recognise_bit_products
 from poem_compile.passes.split_products import split_products
+from poem_runtime.format.records import Layer
+
+Observer = Callable[[str, ir.Graph], None]
 
 # These follow `recognise_bit_products`, after which the layers are counted as the network defines them.
-OPTIMISATIONS: list[Callable[[ir.Graph], None]] = [
+OPTIMISATIONS: tuple[Pass, ...] = (
     hoist_channelwise,
     pool_early,
     split_products,
     fold_thresholds,
-    fuse_pools,
-    fuse_thresholds,
-    skip_repeated_edges,
     note_sampled_order,
-    prepare_kernels,
-    fuse_formulas,
-]
-# The passes that make the time depend on the data. Without them every product runs the dense kernel.
-SHORTCUTS = (fuse_pools, skip_repeated_edges)
+)
+
+
+def optimise(graph: ir.Graph, then: Mapping[str, Pass], observe: Observer | None = None) -> tuple[Layer, ...]:
+    """Rewrite an imported graph in place, ending with a device's own passes. Return the network's layers.
+
+    The graph is checked after each pass, and then shown to `observe` with the pass's name.
+    """
+
+    def run(name: str, rewrite: Pass) -> None:
+        try:
+            rewrite(graph)
+            check(graph)
+        except GraphError as error:
+            raise GraphError(f"{name}: {error}") from error
+        if observe:
+            observe(name, graph)
+
+    run("import", lambda _: None)
+    run("attach_arrays", attach_arrays)
+    name_layers(graph)
+    parameters = count_parameters(graph)
+    run("recognise_bit_products", recognise_bit_products)
+    layers = count_layers(graph, parameters)
+    for name, rewrite in {**{step.__name__: step for step in OPTIMISATIONS}, **then}.items():
+        run(name, rewrite)
+    return layers

@@ -7,8 +7,15 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from poem_compile.ir.elementwise import ELEMENTWISE, Reals
-from poem_compile.ir.graph import attribute, channels_of, constant_of, rows_of
-from poem_compile.ir.rewriting import Tape, inputs_of, made_by, used_once
+from poem_compile.ir.graph import (
+    channels_of,
+    constant_of,
+    inputs_of,
+)
+from poem_compile.ir.operators import (
+    Real,
+)
+from poem_compile.ir.rewriting import Tape, made_by, used_once
 
 
 def sole_variable(node: ir.Node) -> ir.Value | None:
@@ -72,11 +79,11 @@ class Chain:
         real = made_by(self.source, "Real")
         if real is None:
             return None
-        counts = np.arange(attribute(real, "most") + 1, dtype=np.float32)
+        counts = np.arange(Real.of(real).most + 1, dtype=np.float32)
         return self.evaluate(counts[:, None].repeat(channels_of(self.source), axis=1))
 
     def replay(self, tape: Tape, source: ir.Value) -> ir.Value:
         for step in self.steps:
             inputs = [source if value.const_value is None else value for value in inputs_of(step)]
-            source = tape.like(step, inputs, rows_of(source))
+            source = tape.like(step, inputs)
         return source

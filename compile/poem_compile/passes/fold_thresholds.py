@@ -12,13 +12,22 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from poem_compile.ir.elementwise import Reals
-from poem_compile.ir.graph import attribute, channels_of
-from poem_compile.ir.rewriting import BITS, Tape, inputs_of, rewrite
+from poem_compile.ir.graph import (
+    channels_of,
+    inputs_of,
+    type_of,
+)
+from poem_compile.ir.operators import (
+    Bits,
+    CountThreshold,
+    Threshold,
+)
+from poem_compile.ir.rewriting import Tape, rewrite
 from poem_compile.passes.chains import Chain, directions
 
 # Bisection stays where no step overflows; a bit keeps its value beyond.
 LARGEST = np.float32(2.0**80)
-# ARMv7's NEON reads a denormal as 0, which would turn a cut just below 0 into one at 0. So none is ever a cut.
+# Some devices read a denormal as 0, which would turn a cut just below 0 into one at 0. So none is ever a cut.
 DENORMALS = 2**23 - 1
 
 Ranks = NDArray[np.int64]  # floats, numbered in order
@@ -32,45 +41,37 @@ def fold_thresholds(graph: ir.Graph) -> None:
 def _fold(node: ir.Node, tape: Tape) -> ir.Value | None:
     if node.op_type != "Bits":
         return None
-    (value,) = inputs_of(node)
-
-    def is_set(x: Reals) -> Truths:
-        return x >= 0 if attribute(node, "zero_is_positive") else x > 0
-
-    bits = _threshold_counts(value, is_set, tape) or _threshold_reals(value, is_set, tape)
-    bits.meta.update(node.outputs[0].meta)
-    return bits
+    (value,), sign = inputs_of(node), Bits.of(node)
+    return _threshold_counts(value, sign, tape) or _threshold_reals(value, sign, tape)
 
 
-def _threshold_counts(value: ir.Value, is_set: Callable[[Reals], Truths], tape: Tape) -> ir.Value | None:
+def _threshold_counts(value: ir.Value, sign: Bits, tape: Tape) -> ir.Value | None:
     """With at most two changes, the counts that clear a bit are one run on the circle of wrapped integers."""
     chain = Chain.ending_at(value)
     table, real = chain.tabulate(), chain.source.producer()
     if table is None or real is None:
         return None
-    bits = is_set(table)
+    bits = sign.meaning(table)
     changes = bits[1:] != bits[:-1]
     if changes.sum(axis=0).max() > 2:
         return None
     (counts,) = inputs_of(real)
-    assert counts.dtype is not None
-    modulus, possible = 1 << counts.dtype.bitwidth, len(bits)
+    modulus, possible = 1 << type_of(counts).element.bitwidth, len(bits)
     cleared = (~bits).sum(axis=0)
     wraps = ~bits[0] & ~bits[-1] & bits.any(axis=0)
     # A run that wraps starts after the last set bit. A bit that is always set clears one count that cannot occur.
     start = np.where(wraps, possible - bits[::-1].argmax(axis=0), np.where(cleared > 0, bits.argmin(axis=0), possible))
     length = np.where(wraps, cleared + modulus - possible, np.maximum(cleared, 1))
-    return tape.apply(
-        "CountThreshold",
-        counts,
-        dtype=BITS,
+    threshold = CountThreshold(
         offsets=(modulus // 2 - start) % modulus,
         limits=length - 1 - modulus // 2,
         floors=np.where(changes.any(axis=0), changes.argmax(axis=0), possible - 1),
+        origin=sign.origin,
     )
+    return tape.add(threshold, counts)
 
 
-def _threshold_reals(value: ir.Value, is_set: Callable[[Reals], Truths], tape: Tape) -> ir.Value:
+def _threshold_reals(value: ir.Value, sign: Bits, tape: Tape) -> ir.Value:
     """The chain is monotone on each side of its one turn, so its sign changes at most twice."""
     chain = Chain.ending_at(value, turns=1)
     lowest, highest = (_rank(np.full(channels_of(value), end)) for end in (-LARGEST, LARGEST))
@@ -81,14 +82,14 @@ def _threshold_reals(value: ir.Value, is_set: Callable[[Reals], Truths], tape: T
             ends = [lowest, turn, turn + 1, highest]
 
     def bit(x: Reals) -> Truths:
-        return is_set(chain.evaluate(x))
+        return sign.meaning(chain.evaluate(x))
 
     cuts = [np.full(channels_of(value), np.inf, np.float32)]
     for low, high in pairwise(ends):
         last = _last_alike(bit, low, high)
         cuts.append(np.where(last < high, _unrank(last), np.inf))
     low_cut, high_cut = np.sort(cuts, axis=0)[:2]
-    return tape.apply("Threshold", chain.source, dtype=BITS, low=low_cut, high=high_cut, flips=bit(_unrank(lowest)))
+    return tape.add(Threshold(low_cut, high_cut, bit(_unrank(lowest)), sign.origin), chain.source)
 
 
 def _turning_point(before: Chain, low: Ranks, high: Ranks) -> Ranks:

@@ -2,8 +2,14 @@
 
 import onnx_ir as ir
 
-from poem_compile.ir.graph import rows_of
-from poem_compile.ir.rewriting import inputs_of, made_by
+from poem_compile.ir.graph import (
+    annotate,
+    inputs_of,
+)
+from poem_compile.ir.operators import (
+    FarthestPoints,
+)
+from poem_compile.ir.rewriting import made_by
 
 
 def note_sampled_order(graph: ir.Graph) -> None:
@@ -11,4 +17,5 @@ def note_sampled_order(graph: ir.Graph) -> None:
         if node.op_type == "FarthestPoints" and (group := made_by(inputs_of(node)[0], "Group")):
             cloud, index = inputs_of(group)
             if (first := made_by(index, "FarthestPoints")) and inputs_of(first)[0] is cloud:
-                node.meta["in_order"] = int(rows_of(node.outputs[0])[0]) <= int(rows_of(index)[0])
+                second, sampled = FarthestPoints.of(node), FarthestPoints.of(first).count
+                annotate(node, in_order=second.count <= min(sampled, second.among or sampled))

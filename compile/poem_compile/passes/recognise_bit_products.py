@@ -11,18 +11,33 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from poem_compile.ir.elementwise import Reals
-from poem_compile.ir.graph import attribute, channels_of, constant_of, rows_of
-from poem_compile.ir.rewriting import BITS, COUNTS, Tape, inputs_of, made_by, rewrite
+from poem_compile.ir.graph import (
+    annotate,
+    channels_of,
+    constant_of,
+    inputs_of,
+    rows_of,
+)
+from poem_compile.ir.operators import (
+    BitProduct,
+    Bits,
+    Dense,
+    Origin,
+    Pool,
+    Real,
+    Sign,
+    Take,
+)
+from poem_compile.ir.rewriting import Tape, made_by, rewrite
+from poem_compile.ir.types import MOST_COUNT, counts_up_to
 from poem_compile.passes.chains import Chain, sole_variable
-from poem_kernels.layouts import count_element
 
-MOST_INPUTS = 65_534
 # Weights that were folded with a scale differ from +-scale by a rounding or two.
 MAGNITUDE_TOLERANCE = 4e-7
 
 
 @dataclass(frozen=True)
-class Signs:
+class ScaledSigns:
     """A value that equals scale * sign(source)."""
 
     source: ir.Value
@@ -38,32 +53,29 @@ def recognise_bit_products(graph: ir.Graph) -> None:
 def _pack_product(node: ir.Node, tape: Tape) -> ir.Value | None:
     if node.op_type != "Dense":
         return None
-    weights = attribute(node, "weights")
+    weights = Dense.of(node).weights
     parts = _signs(inputs_of(node)[0], tape)
     if parts is not None:
         weights = weights * np.concatenate([part.scale for part in parts])[:, None]
     scale = np.abs(weights).max(axis=0)
     uniform = bool((np.abs(weights) >= scale * (1 - MAGNITUDE_TOLERANCE)).all())
-    if parts is None or not uniform or 2 * len(weights) > MOST_INPUTS:
-        node.meta["reason"] = _reason(parts is not None, uniform, weights)
+    if parts is None or not uniform or 2 * len(weights) > MOST_COUNT:
+        annotate(node, reason=_reason(parts is not None, uniform, weights))
         return None
 
     ternary = any(part.zero == 0 and _can_be_zero(part.source) for part in parts)
     planes = (False, True) if ternary else (False,)
     bits = [_bits(tape, part, part.zero > 0 or (part.zero == 0 and plane)) for plane in planes for part in parts]
     positive = np.tile(weights.T > 0, len(planes))
-    channels, inputs = positive.shape
-    dtype = COUNTS[count_element(inputs)]
-    counts = tape.add("BitProduct", bits, rows_of(node.outputs[0]), channels, dtype, positive=positive, parts=len(bits))
-    tape.nodes[-1].meta["inputs"] = len(weights)
-    real = tape.apply("Real", counts, most=inputs)
+    inputs = positive.shape[1]
+    real = tape.add(Real(inputs), tape.add(BitProduct(positive, len(bits), counts_up_to(inputs), len(planes)), *bits))
     product = tape.apply("Add", tape.apply("Mul", real, -2 / len(planes)), len(weights))
     return product if (scale == 1).all() else tape.apply("Mul", product, scale)
 
 
 def _reason(signs: bool, uniform: bool, weights: Reals) -> str:
     if signs and uniform:
-        return f"it has more than {MOST_INPUTS // 2} inputs"
+        return f"it has more than {MOST_COUNT // 2} inputs"
     if signs and (weights == 0).any():
         return "its input is signs, but some weights are 0"
     if signs:
@@ -84,19 +96,12 @@ def _search_by_hamming_distance(node: ir.Node, tape: Tape) -> ir.Value | None:
     return tape.like(node, [packed[value] for value in inputs_of(node)])
 
 
-def _bits(tape: Tape, signs: Signs, zero_is_positive: bool) -> ir.Value:
-    bits = tape.apply("Bits", signs.source, dtype=BITS, zero_is_positive=int(zero_is_positive))
-    if signs.tensor:
-        bits.meta["tap"] = {
-            "tensor": signs.tensor,
-            "first_channel": 0,
-            "index": "",
-            "zero_is_positive": zero_is_positive,
-        }
-    return bits
+def _bits(tape: Tape, signs: ScaledSigns, zero_is_positive: bool) -> ir.Value:
+    origin = Origin(signs.tensor, zero_is_positive) if signs.tensor else None
+    return tape.add(Bits(zero_is_positive, origin), signs.source)
 
 
-def _signs(value: ir.Value, tape: Tape) -> list[Signs] | None:
+def _signs(value: ir.Value, tape: Tape) -> list[ScaledSigns] | None:
     """The value as a concatenation of scaled signs. A sign commutes with moving data and with a maximum."""
     node = value.producer()
     if node is None:
@@ -104,7 +109,7 @@ def _signs(value: ir.Value, tape: Tape) -> list[Signs] | None:
     inputs = inputs_of(node)
     if node.op_type == "Sign":
         ones = np.ones(channels_of(value), np.float32)
-        return [Signs(inputs[0], attribute(node, "zero"), ones, value.meta.get("source", ""))]
+        return [ScaledSigns(inputs[0], Sign.of(node).zero, ones, Sign.of(node).source)]
     if node.op_type == "Concat":
         found = [_signs(part, tape) for part in inputs]
         return None if None in found else [part for parts in found for part in parts or []]
@@ -120,9 +125,9 @@ def _signs(value: ir.Value, tape: Tape) -> list[Signs] | None:
     if node.op_type == "Group":
         return [replace(part, source=tape.group(part.source, inputs[1]), tensor="") for part in parts]
     if node.op_type == "Take" and len(parts) == 1:
-        scale = parts[0].scale[list(attribute(node, "channels"))]
-        return [Signs(tape.like(node, [parts[0].source]), parts[0].zero, scale, "")]
-    if node.op_type == "Pool" and attribute(node, "how") == "max" and all((part.scale >= 0).all() for part in parts):
+        scale = parts[0].scale[Take.of(node).channels]
+        return [ScaledSigns(tape.like(node, [parts[0].source]), parts[0].zero, scale, "")]
+    if node.op_type == "Pool" and Pool.of(node).how == "max" and all((part.scale >= 0).all() for part in parts):
         return [replace(part, source=tape.pool(part.source, "max"), tensor="") for part in parts]
     return None
 
@@ -138,7 +143,7 @@ def _possible_values(value: ir.Value) -> Reals | None:
     if (table := chain.tabulate()) is not None:
         return table
     node = made_by(chain.source, "Pool", "Group", "Concat")
-    if node is None or (node.op_type == "Pool" and attribute(node, "how") != "max"):
+    if node is None or (node.op_type == "Pool" and Pool.of(node).how != "max"):
         return None
     found = [_possible_values(part) for part in inputs_of(node)[: None if node.op_type == "Concat" else 1]]
     tables = [table for table in found if table is not None]

@@ -9,8 +9,17 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
-from poem_compile.ir.graph import CLOUD, Rows, attribute, channels_of, rows_of
-from poem_compile.ir.rewriting import Tape, edge_group, inputs_of, made_by, rewrite, used_once
+from poem_compile.ir.graph import (
+    channels_of,
+    inputs_of,
+    rows_of,
+)
+from poem_compile.ir.operators import (
+    BitProduct,
+    Dense,
+)
+from poem_compile.ir.rewriting import Tape, edge_group, made_by, rewrite, used_once
+from poem_compile.ir.types import CLOUD, Rows
 from poem_compile.passes.pool_early import is_real_max_pool
 
 
@@ -30,17 +39,17 @@ def _ungrouped(value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
 
 
 def _split_bit_product(node: ir.Node, tape: Tape) -> ir.Value | None:
-    if node.op_type != "BitProduct" or attribute(node, "parts") < len(node.inputs):
+    if node.op_type != "BitProduct" or BitProduct.of(node).parts < len(node.inputs):
         return None
-    rows, positive = rows_of(node.outputs[0]), attribute(node, "positive")
+    rows, positive = rows_of(node.outputs[0]), BitProduct.of(node).positive
     shares: dict[tuple[Rows, ir.Value | None], list[tuple[ir.Value, np.ndarray]]] = {}
     for part, inputs in zip(inputs_of(node), _input_ranges(inputs_of(node)), strict=True):
         source, index = _ungrouped(part)
         shares.setdefault((rows_of(source), index), []).append((source, inputs))
 
-    def product(share: list[tuple[ir.Value, np.ndarray]], addends: list[ir.Value], at: Rows) -> ir.Value:
+    def product(share: list[tuple[ir.Value, np.ndarray]], addends: list[ir.Value]) -> ir.Value:
         weights = positive[:, np.concatenate([inputs for _, inputs in share])]
-        return tape.like(node, [*(part for part, _ in share), *addends], at, positive=weights, parts=len(share))
+        return tape.like(node, [*(part for part, _ in share), *addends], positive=weights, parts=len(share))
 
     own = shares.pop((rows, None), None)
     if own is None:
@@ -49,15 +58,15 @@ def _split_bit_product(node: ir.Node, tape: Tape) -> ir.Value | None:
         key = min(gathered, key=lambda key: sum(len(inputs) for _, inputs in shares[key]))
         assert key[1] is not None
         if len(shares) == 1:
-            return tape.group(product(shares[key], [], key[0]), key[1])
+            return tape.group(product(shares[key], []), key[1])
         own = [(tape.group(source, key[1]), inputs) for source, inputs in shares.pop(key)]
     if not shares:
         return None
     addends = []
-    for (at, index), share in shares.items():
-        counts = product(share, [], at)
+    for (_, index), share in shares.items():
+        counts = product(share, [])
         addends.append(counts if index is None else tape.group(counts, index))
-    return product(own, addends, rows)
+    return product(own, addends)
 
 
 def _separable(value: ir.Value, rows: Rows) -> bool:
@@ -74,11 +83,11 @@ def _separable(value: ir.Value, rows: Rows) -> bool:
 def _split_real_product(node: ir.Node, tape: Tape) -> ir.Value | None:
     if node.op_type != "Dense":
         return None
-    (source,), weights = inputs_of(node), attribute(node, "weights")
+    (source,), weights = inputs_of(node), Dense.of(node).weights
     rows = rows_of(source)
 
     def product(value: ir.Value, share: np.ndarray = weights) -> ir.Value:
-        return tape.like(node, [value], rows_of(value), weights=share)
+        return tape.like(node, [value], weights=share)
 
     if group := edge_group(source):
         return tape.group(product(inputs_of(group)[0]), inputs_of(group)[1])

@@ -19,7 +19,7 @@ from poem_compile.ir.elementwise import ELEMENTWISE
 from poem_compile.verify.twin import open_session
 from poem_runtime.errors import PoemError
 
-Table = NDArray[Any]  # (rows, neighbours, channels), with length 1 where the value has no such axis
+Values = NDArray[Any]  # (rows, neighbours, channels), with length 1 where the value has no such axis
 
 _QUANT = """<signed: int = 1, narrow: int = 0, rounding_mode> (x, scale, shift, bits) => (y) {
     zero = Constant<value_float = 0.0>()  one = Constant<value_float = 1.0>()  two = Constant<value_float = 2.0>()
@@ -61,7 +61,7 @@ class SteeredModel:
         self._steered = list(steered)
         self._read = list(dict.fromkeys(origin for value in watched for origin in self._needed_for(value)))
         self._results: dict[ir.Value, NDArray[Any]] = {}
-        self._given: dict[ir.Value, Table] = {}
+        self._given: dict[ir.Value, Values] = {}
         self._points = 0
         opened = self._opened()
         try:
@@ -71,7 +71,7 @@ class SteeredModel:
         except Exception as error:  # ONNX Runtime's errors have no base class of their own
             raise PoemError(f"ONNX Runtime cannot load the model: {' '.join(str(error).split())}") from error
 
-    def run(self, cloud: NDArray[np.float32], category: int, given: dict[ir.Value, Table]) -> NDArray[Any]:
+    def run(self, cloud: NDArray[np.float32], category: int, given: dict[ir.Value, Values]) -> NDArray[Any]:
         """The first cloud of the output, flat. NaN in a given table leaves that entry to the model."""
         self._points, self._given = len(cloud), given
         feeds = self._inputs(cloud, category)
@@ -88,7 +88,7 @@ class SteeredModel:
         count, neighbours, *_ = (*(points if size == rows.POINTS else int(size) for size in rows.rows_of(value)), 1)
         return count, neighbours, rows.channels_of(value)
 
-    def table(self, value: ir.Value) -> Table:
+    def table(self, value: ir.Value) -> Values:
         if (known := rows.constant_of(value)) is not None:
             return known[None, None]
         if origin := self._origins.get(value):
@@ -102,7 +102,7 @@ class SteeredModel:
             return inputs[0][..., rows.attribute(node, "channels")]
         return ELEMENTWISE[node.op_type](*inputs)
 
-    def used(self, index: ir.Value) -> Table:
+    def used(self, index: ir.Value) -> Values:
         """The index that later layers were fed."""
         origin = self._origins[index]
         return self._given[origin] if origin in self._given else self.table(index)

@@ -8,6 +8,7 @@ from tvm import tirx
 
 from poem_kernels.builder import CACHE_LINE, Builder, Pointer, Register
 from poem_kernels.layouts import BITS, LANE_GRANULE, Panels, Table
+from poem_kernels.movement import transpose_bytes as transpose_bytes
 from poem_kernels.vectors import (
     Expr,
     cast,
@@ -96,15 +97,6 @@ def write_columns(code: Builder, source: Table, columns: Columns, first: Expr, r
             square.set(multiply_add(value, value, square.live()))
         if source.channels > EXACT_DISTANCE_CHANNELS:
             code.store(target + source.channels * CACHE_LINE, square.get())
-
-
-def transpose_bytes(code: Builder, source: Table, rows: Expr, target: Panels, lanes: int) -> None:
-    """Write rows of bits as at least `lanes` lanes, filled up with the last row."""
-    for lane in code.range(lanes, 16):
-        for first, length in code.chunks(source.channels // 8, 16):
-            square = [code.load("uint8x16", source.row(code, smaller(lane + n, rows - 1)) + first) for n in range(16)]
-            for byte, line in enumerate(code.transposed(square)[:length]):
-                code.store(target.at(lane) + (first + byte) * target.input_stride, line)
 
 
 def load_point(code: Builder, table: Table, row: Expr) -> list[Expr]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from poem_kernels.builder import Builder, Pointer
 from poem_kernels.layouts import ELEMENT_BYTES, Panels, Table
+from poem_kernels.products.counters import counter_for
 from poem_kernels.products.mismatches import Product
 from poem_kernels.vectors import Expr, ceil_div, floor_div, lanes_of, reinterpret, smaller, vector
 
@@ -36,7 +37,7 @@ def bit_product(
     lanes = code.schedule.vector_bytes
     element = window.element if window else output.element
     product = Product(parts, rows, most_rows, weights, output.channels, element)
-    for top, first, tile in code.schedule.counter_for(parts, most_rows).tiles(code, product):
+    for top, first, tile in counter_for(code.schedule, parts, most_rows).tiles(code, product):
         channels = [first + number * lanes for number in range(len(tile[0]))]
         for addend in addends:
             for row, counts in enumerate(tile):

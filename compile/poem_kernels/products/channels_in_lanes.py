@@ -8,8 +8,9 @@ from dataclasses import replace
 from tvm import tirx
 
 from poem_kernels.builder import CACHE_LINE, Builder, Pointer
-from poem_kernels.geometry.columns import transpose_bytes
-from poem_kernels.layouts import LANE_GRANULE, TILE_ROWS, Panels, Table
+from poem_kernels.layouts import LANE_GRANULE, Panels, Table
+from poem_kernels.movement import transpose_bytes
+from poem_kernels.products.counters import counter_of
 from poem_kernels.products.mismatches import Minima, Product
 from poem_kernels.vectors import (
     Expr,
@@ -25,11 +26,6 @@ from poem_kernels.vectors import (
 )
 
 FLOOR, LEAST, NUMBER_LOW, NUMBER_HIGH, WEIGHTS = range(5)
-# Fewer rows than this wait for the next tile, since dropping channels costs as much as a few rows do.
-LEAST_ROWS = 96
-# Most channels that finish do so early. A slice's first run is this long, and each later one as long as all before it.
-FIRST_ROWS = 24
-STRIP_VECTORS = 2
 
 
 def suits(code: Builder, output: Table) -> bool:
@@ -65,11 +61,12 @@ def begin(code: Builder, minima: Minima) -> None:
 
 def take_rows(code: Builder, minima: Minima, waiting: Table, count: Expr, earlier: Expr, later: Expr) -> Expr:
     """Take all of the waiting rows or none, and return how many. The output is whole once the slice has ended."""
-    taken = code.let(tirx.Select(tirx.Or(later == 0, count >= LEAST_ROWS), count, like(count, 0)))
+    tiling = code.schedule.tiling
+    taken = code.let(tirx.Select(tirx.Or(later == 0, count >= tiling.least_rows), count, like(count, 0)))
     done = code.register(0)
     with code.repeat_while(done.live() < taken):
         first = done.get()
-        rows = code.let(smaller(taken - first, smaller(tirx.max(earlier + first, FIRST_ROWS), TILE_ROWS)))
+        rows = code.let(smaller(taken - first, smaller(tirx.max(earlier + first, tiling.first_rows), tiling.rows)))
         code.call(lower_minima, minima, waiting.from_row(first), rows)
         code.call(drop_finished, minima)
         done.add(rows)
@@ -82,14 +79,14 @@ def take_rows(code: Builder, minima: Minima, waiting: Table, count: Expr, earlie
 
 def lower_minima(code: Builder, minima: Minima, points: Table, rows: Expr) -> None:
     """Whole strips of lanes come first, and then single vectors."""
-    schedule = code.schedule
+    schedule, strip = code.schedule, code.schedule.tiling.strip_vectors
     columns = code.let(round_up(code.load_index(minima.length), schedule.vector_bytes))
-    rest = code.let(tirx.truncmod(columns, STRIP_VECTORS * schedule.vector_bytes))
+    rest = code.let(tirx.truncmod(columns, strip * schedule.vector_bytes))
     in_strips = code.let(columns - rest)
-    for vectors, start, width in ((STRIP_VECTORS, 0, in_strips), (1, in_strips, rest)):
+    for vectors, start, width in ((strip, 0, in_strips), (1, in_strips, rest)):
         with code.when(width > 0):
-            product = Product([points], rows, TILE_ROWS, _weights(minima, start), width, "uint8")
-            for _, first, tile in replace(schedule.counter, vectors=vectors).tiles(code, product):
+            product = Product([points], rows, schedule.tiling.rows, _weights(minima, start), width, "uint8")
+            for _, first, tile in counter_of(replace(schedule.bit_tile, vectors=vectors)).tiles(code, product):
                 for number, counts in enumerate(zip(*tile, strict=True)):
                     least = _line(minima, LEAST) + (start + first + number * schedule.vector_bytes)
                     code.store(least, tirx.Min(fold(tirx.Min, counts), code.load(schedule.bytes, least)))

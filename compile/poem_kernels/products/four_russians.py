@@ -24,7 +24,6 @@ from poem_kernels.vectors import (
     vector,
 )
 
-KEY_BITS = 5
 NIBBLE_LIMIT = 15
 # Each word of a row has its own code.
 MOST_INPUTS = 512
@@ -38,25 +37,21 @@ class Word(NamedTuple):
     joined_byte: int  # in the lanes' inputs, where the parts follow each other
     bits: int
 
-    @property
-    def key_widths(self) -> list[int]:
-        return [min(KEY_BITS, self.bits - first) for first in range(0, self.bits, KEY_BITS)]
+    def key_widths(self, key_bits: int) -> list[int]:
+        return [min(key_bits, self.bits - first) for first in range(0, self.bits, key_bits)]
 
 
 @dataclass(frozen=True)
 class TableCounter(Counter):
     """Its tile is one row. All rows pass over the tables of a few words, and then over those of the next few."""
 
-    words: int  # in a pass, whose counts must fit a byte
-    least_rows: int  # that repay filling the tables
-
-    def suits(self, parts: Sequence[Table], rows: int) -> bool:
-        return rows >= self.least_rows and sum(part.channels for part in parts) <= MOST_INPUTS
+    words: int  # in a pass
+    key_bits: int
 
     def tiles(self, code: Builder, product: Product) -> Iterator[tuple[Expr, Expr, Tile]]:
         size, words = code.schedule.vector_bytes, _words(product.parts)
         passes = [words[first : first + self.words] for first in range(0, len(words), self.words)]
-        word_bytes = CACHE_LINE + (ceil_div(64, KEY_BITS) * _entry_bytes(code, self.vectors) << KEY_BITS)
+        word_bytes = CACHE_LINE + (ceil_div(64, self.key_bits) * _entry_bytes(code, self.vectors) << self.key_bits)
         memory = code.take_scratch(len(passes[0]) * word_bytes)
         tables = [memory + number * word_bytes for number in range(len(passes[0]))]
         step = size * ELEMENT_BYTES[product.element]
@@ -67,10 +62,10 @@ class TableCounter(Counter):
             for number, some in enumerate(passes):
                 for word, table in zip(some, tables, strict=False):
                     starts = tuple(start + word.joined_byte * stride for start in lanes)
-                    code.call(fill_tables, starts, stride, word.bits, table)
+                    code.call(fill_tables, starts, stride, word.bits, self.key_bits, table)
                 mask = code.load("uint64", memory)
                 for row, keys in _fetched_rows(code, some, product.rows):
-                    found = _look_up(code, some, keys, tables, mask, vectors)
+                    found = _look_up(code, some, keys, tables, mask, vectors, self.key_bits)
                     counts = [cast(product.element, count) for count in found]
                     slots = [earlier + (row * self.vectors + n) * step for n in range(vectors)]
                     if number:
@@ -113,13 +108,15 @@ def _entry_bytes(code: Builder, vectors: int) -> int:
     return code.schedule.vector_bytes << (ceil_div(vectors, 2) - 1).bit_length()
 
 
-def fill_tables(code: Builder, lanes: tuple[Pointer, ...], stride: int, bits: int, memory: Pointer) -> None:
+def fill_tables(
+    code: Builder, lanes: tuple[Pointer, ...], stride: int, bits: int, key_bits: int, memory: Pointer
+) -> None:
     """Write the mask of an entry's offset and, a cache line on, a table for each key of a word.
 
     A known mask would let LLVM turn the caller's rotations into shifts, which take one more instruction each.
     """
     size, dtype, entry_bytes = code.schedule.vector_bytes, code.schedule.bytes, _entry_bytes(code, len(lanes))
-    code.store(memory, cast("uint64", (entry_bytes << KEY_BITS) - entry_bytes))
+    code.store(memory, cast("uint64", (entry_bytes << key_bits) - entry_bytes))
 
     def plane(start: Pointer, bit: Expr) -> Expr:
         byte = floor_div(bit, 8)
@@ -130,8 +127,8 @@ def fill_tables(code: Builder, lanes: tuple[Pointer, ...], stride: int, bits: in
         terms = [both ^ like(both, 0x11 * (key >> bit & 1)) for bit, both in enumerate(planes)]
         return sum(terms[1:], terms[0])
 
-    for first, width in code.chunks(bits, KEY_BITS):
-        table = memory + (CACHE_LINE + (floor_div(first, KEY_BITS) * entry_bytes << KEY_BITS))
+    for first, width in code.chunks(bits, key_bits):
+        table = memory + (CACHE_LINE + (floor_div(first, key_bits) * entry_bytes << key_bits))
         for pair in range(ceil_div(len(lanes), 2)):
             low, high = lanes[2 * pair], lanes[min(2 * pair + 1, len(lanes) - 1)]
             halves = [(plane(low, first + bit), plane(high, first + bit)) for bit in range(width)]
@@ -144,7 +141,13 @@ def fill_tables(code: Builder, lanes: tuple[Pointer, ...], stride: int, bits: in
 
 
 def _look_up(
-    code: Builder, words: Sequence[Word], keys: Sequence[Expr], tables: Sequence[Pointer], mask: Expr, vectors: int
+    code: Builder,
+    words: Sequence[Word],
+    keys: Sequence[Expr],
+    tables: Sequence[Pointer],
+    mask: Expr,
+    vectors: int,
+    key_bits: int,
 ) -> list[Expr]:
     size, entry_bytes = code.schedule.vector_bytes, _entry_bytes(code, vectors)
     sums = [NibbleSums(code) for _ in range(ceil_div(vectors, 2))]
@@ -156,14 +159,14 @@ def _look_up(
             total.add(both)
 
     for word, bits, table in zip(words, keys, tables, strict=False):
-        for number, width in enumerate(word.key_widths):
+        for number, width in enumerate(word.key_widths(key_bits)):
             if width > room:
                 flush()
                 held, room = [], NIBBLE_LIMIT
-            turn = like(bits, (number * KEY_BITS - (entry_bytes.bit_length() - 1)) % 64)
-            own_mask = mask if width == KEY_BITS else like(mask, (entry_bytes << width) - entry_bytes)
+            turn = like(bits, (number * key_bits - (entry_bytes.bit_length() - 1)) % 64)
+            own_mask = mask if width == key_bits else like(mask, (entry_bytes << width) - entry_bytes)
             offset = code.let(cast(code.index, intrinsic("uint64", "fshr", bits, bits, turn) & own_mask))
-            entry = table + (offset + (CACHE_LINE + (number * entry_bytes << KEY_BITS)))
+            entry = table + (offset + (CACHE_LINE + (number * entry_bytes << key_bits)))
             found = [code.load(code.schedule.bytes, entry + pair * size) for pair in range(len(sums))]
             held = [code.let(a + b) for a, b in zip(held, found, strict=True)] if held else found
             room -= width

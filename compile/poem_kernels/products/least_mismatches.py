@@ -8,10 +8,11 @@ operand lies in the lanes depends on how cheaply the machine can drop a lane.
 from typing import NamedTuple
 
 from poem_kernels.builder import Builder, Pointer
-from poem_kernels.layouts import BITS, TILE_ROWS, Table, count_element, packed_bytes, row_bytes
+from poem_kernels.layouts import BITS, Table, count_element, packed_bytes, row_bytes
 from poem_kernels.products import channels_in_lanes, points_in_lanes
 from poem_kernels.products.mismatches import Minima
 from poem_kernels.products.repeats import Cache, copy_words
+from poem_kernels.schedules.tiling import Tiling
 from poem_kernels.vectors import Expr, ceil_div
 
 # The words of a row are unrolled, and rows wider than this hardly ever repeat.
@@ -31,13 +32,13 @@ def _joined_row_bytes(widths: list[int]) -> int:
     return sum(row_bytes(BITS, width) for width in widths)
 
 
-def state_sizes(widths: list[int], channels: int) -> list[int]:
+def state_sizes(widths: list[int], channels: int, tiling: Tiling) -> list[int]:
     row, inputs = _joined_row_bytes(widths), sum(ceil_div(width, 8) for width in widths)
     unfinished = points_in_lanes.state_bytes(channels)
     if count_element(sum(widths)) == "uint8":
         unfinished = max(unfinished, channels_in_lanes.state_bytes(inputs, channels))
-    most_kept = max(points_in_lanes.MOST_BLOCK_POINTS, channels_in_lanes.LEAST_ROWS)
-    return [8, unfinished, row * (most_kept + TILE_ROWS + 1), *Cache.sizes(row)]
+    most_kept = max(tiling.block_points, tiling.least_rows)
+    return [8, unfinished, row * (most_kept + tiling.rows + 1), *Cache.sizes(row)]
 
 
 def least_mismatches(

@@ -264,10 +264,6 @@ class NibbleSums:
         return reinterpret(schedule.bytes, (words >> like(words, 4)) & like(words, keep))
 
 
-# With one row, preparing the lanes would cost more than it saves.
-SINGLE_ROW = PopcountCounter(rows=1, vectors=4)
-
-
 def staged_width(inputs: int) -> int:
     return round_up(inputs + STAGING_BYTES - 1, STAGING_BYTES)
 

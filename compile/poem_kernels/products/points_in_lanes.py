@@ -5,13 +5,11 @@ from dataclasses import replace
 from tvm import tirx
 
 from poem_kernels.builder import CACHE_LINE, Builder
-from poem_kernels.geometry.columns import transpose_bytes
 from poem_kernels.layouts import ELEMENT_BYTES, Panels, Table
+from poem_kernels.movement import transpose_bytes
+from poem_kernels.products.counters import counter_for
 from poem_kernels.products.mismatches import Minima, Product
 from poem_kernels.vectors import Expr, cast, filled, fold, intrinsic, lane_numbers, round_up, smaller
-
-# A channel finishes only at the end of a block, so a wider block does more work that is not needed.
-MOST_BLOCK_POINTS = 128
 
 
 def state_bytes(channels: int) -> int:
@@ -29,8 +27,8 @@ def begin(code: Builder, minima: Minima) -> None:
 def take_rows(code: Builder, minima: Minima, waiting: Table, count: Expr, earlier: Expr, later: Expr) -> Expr:
     """Take whole blocks of the waiting rows, or all of them at the end of the slice. Return how many."""
     size = code.schedule.vector_bytes
-    counter = code.schedule.counter_for([minima.weights], minima.output.channels)
-    vectors = min(counter.vectors, MOST_BLOCK_POINTS // size)
+    counter = counter_for(code.schedule, [minima.weights], minima.output.channels)
+    vectors = min(counter.vectors, code.schedule.tiling.block_points // size)
     block = vectors * size
     taken = code.let(tirx.Select(later == 0, count, count - tirx.truncmod(count, block)))
     for first in code.range(taken, block):
@@ -50,7 +48,7 @@ def compare_block(code: Builder, minima: Minima, waiting: Table, count: Expr, ve
 
     unfinished, kept = code.load_index(minima.length), code.register(0)
     rows = [minima.weights._replace(chosen=minima.unfinished)]
-    counter = replace(code.schedule.counter_for(rows, output.channels), vectors=vectors)
+    counter = replace(counter_for(code.schedule, rows, output.channels), vectors=vectors)
     for top, _, tile in counter.tiles(code, Product(rows, unfinished, output.channels, block, points, element)):
         # The last tile is filled up with the last channel, which is counted again, but not kept again.
         places = [top, *(smaller(top + row, unfinished - 1) for row in range(1, len(tile)))]

@@ -12,8 +12,6 @@ from poem_kernels.vectors import Expr, cast, ceil_div, filled, fold, like, vecto
 SLOT_BITS = 12
 # Odd, with well-mixed bits (the golden ratio's), so that a product's high bits depend on every bit below.
 HASH_FACTOR = 0x1E3779B97F4A7C15
-# Rows whose results are kept before the cache starts afresh. PointNet++ was 2% slower with 3,072, and 5% with 1,536.
-KEPT_RESULTS = 8192
 
 
 class Cache(NamedTuple):
@@ -75,7 +73,7 @@ def distinct_rows(
 ) -> None:
     """Copy the rows that have no result yet. With no `earlier` rows, the memo holds nothing."""
     kept = code.register(code.load_index(memo.counts, 0) + code.load_index(memo.counts, 1))
-    with code.when(tirx.Or(earlier == 0, kept.get() + rows > KEPT_RESULTS)):
+    with code.when(tirx.Or(earlier == 0, kept.get() + rows > code.schedule.tiling.kept_results)):
         memo.cache.clear(code)
         kept.set(0)
     count = code.register(0)

@@ -1,15 +1,19 @@
 """What a schedule decides."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from tvm import tirx
 
-from poem_kernels.builder import Builder
-from poem_kernels.layouts import Table
-from poem_kernels.products.four_russians import TableCounter
-from poem_kernels.products.mismatches import SINGLE_ROW, Counter
+from poem_kernels.schedules.tiling import BitTile, Tabulation, Tiling
 from poem_kernels.vectors import Expr, element_of, fence, filled, join, lanes_of, reinterpret, vector
+
+
+class Scope(Protocol):
+    """What a schedule needs of the function that is being written."""
+
+    def let(self, value: Expr) -> Expr: ...
 
 
 @dataclass(frozen=True)
@@ -17,18 +21,14 @@ class Schedule:
     """The register tiles and instructions with which one instruction set runs every kernel."""
 
     vector_bytes: int
-    counter: Counter  # the 1-bit product's inner loop and register tile
+    bit_tile: BitTile
     real_rows: int  # the real product's register tile
     real_vectors: int
     multiplies_by_lane: bool = False  # a multiply-add can take one lane of a register as its operand
     shifts_bytes: bool = False  # vectors can be shifted in 8-bit lanes
     compresses_bytes: bool = False  # one instruction moves the chosen bytes of a vector to its front
-    table_counter: TableCounter | None = None  # takes over from `counter` where it suits
-
-    def counter_for(self, parts: Sequence[Table], rows: int) -> Counter:
-        if self.table_counter and self.table_counter.suits(parts, rows):
-            return self.table_counter
-        return SINGLE_ROW if rows == 1 else self.counter
+    tabulation: Tabulation | None = None  # takes over from `bit_tile` where it suits
+    tiling: Tiling = field(default_factory=Tiling)
 
     @property
     def real_lanes(self) -> int:
@@ -48,7 +48,7 @@ class Schedule:
     def minimum(self, a: Expr, b: Expr) -> Expr:
         return _fenced(tirx.Min(a, b))
 
-    def pack(self, code: Builder, masks: Sequence[Expr]) -> Expr:
+    def pack(self, code: Scope, masks: Sequence[Expr]) -> Expr:
         """An unsigned integer with a bit for each of up to 64 lanes, the first lane lowest."""
         mask = join(padded_masks(masks, 8))
         return code.let(reinterpret(f"uint{lanes_of(mask)}", mask))

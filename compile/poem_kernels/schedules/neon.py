@@ -5,10 +5,8 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from poem_kernels.builder import Builder
-from poem_kernels.products.four_russians import TableCounter
-from poem_kernels.products.mismatches import LookupCounter, PopcountCounter
-from poem_kernels.schedules.base import Schedule, padded_masks
+from poem_kernels.schedules.base import Schedule, Scope, padded_masks
+from poem_kernels.schedules.tiling import BitTile, Tabulation
 from poem_kernels.vectors import Expr, dtype_of, element_of, intrinsic, join, lanes_of, like, pick, reinterpret
 
 
@@ -22,7 +20,7 @@ class NeonSchedule(Schedule):
     def minimum(self, a: Expr, b: Expr) -> Expr:
         return intrinsic(dtype_of(a), "minimum", a, b) if element_of(a) == "float32" else tirx.Min(a, b)
 
-    def pack(self, code: Builder, masks: Sequence[Expr]) -> Expr:
+    def pack(self, code: Scope, masks: Sequence[Expr]) -> Expr:
         """NEON has no mask move: give each lane its bit's value, then add neighbours three times."""
         masks = padded_masks(masks, 16)
         together = 16 // lanes_of(masks[0])
@@ -41,22 +39,22 @@ class NeonSchedule(Schedule):
 # 32 registers: 16 sums, 4 weight vectors and the broadcast bytes; eor, cnt and add do 128 multiply-adds.
 NEON = NeonSchedule(
     vector_bytes=16,
-    counter=PopcountCounter(rows=4, vectors=4),
+    bit_tile=BitTile("popcount", rows=4, vectors=4),
     real_rows=4,
     real_vectors=4,
     multiplies_by_lane=True,
-    table_counter=TableCounter(rows=1, vectors=8, words=1, least_rows=96),
+    tabulation=Tabulation(vectors=8, words=1, least_rows=96),
 )
 
 # Where tbl is as quick as cnt (Cortex-A76 and later), 7 instructions do 384 multiply-adds.
 NEON_LOOKUP = NeonSchedule(
     vector_bytes=16,
-    counter=LookupCounter(rows=2, vectors=8, instruction="aarch64.neon.tbl1"),
-    table_counter=TableCounter(rows=1, vectors=8, words=2, least_rows=192),
+    bit_tile=BitTile("lookup", rows=2, vectors=8, instruction="aarch64.neon.tbl1"),
+    tabulation=Tabulation(vectors=8, words=2, least_rows=192),
     real_rows=4,
     real_vectors=4,
     multiplies_by_lane=True,
 )
 
 # ARMv7 has 16 registers, which leaves room for 8 sums.
-NEON32 = NeonSchedule(vector_bytes=16, counter=PopcountCounter(rows=4, vectors=2), real_rows=4, real_vectors=2)
+NEON32 = NeonSchedule(vector_bytes=16, bit_tile=BitTile("popcount", rows=4, vectors=2), real_rows=4, real_vectors=2)

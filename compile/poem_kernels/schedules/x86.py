@@ -4,16 +4,13 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from poem_kernels.builder import Builder
-from poem_kernels.products.four_russians import TableCounter
-from poem_kernels.products.mismatches import LookupCounter
-from poem_kernels.products.pairs import PairCounter
-from poem_kernels.schedules.base import Schedule, padded_masks
+from poem_kernels.schedules.base import Schedule, Scope, padded_masks
+from poem_kernels.schedules.tiling import BitTile, Tabulation
 from poem_kernels.vectors import Expr, cast, filled, fold, intrinsic, lanes_of, pick, reinterpret
 
 
 class Avx2Schedule(Schedule):
-    def pack(self, code: Builder, masks: Sequence[Expr]) -> Expr:
+    def pack(self, code: Scope, masks: Sequence[Expr]) -> Expr:
         """Narrowing works within 128-bit halves. LLVM restores the order after every step, where once is enough."""
         if lanes_of(masks[0]) != 8 or len(masks) < 3:
             return super().pack(code, masks)
@@ -31,14 +28,14 @@ class Avx2Schedule(Schedule):
 
 # 32 registers: with more than 8 sums LLVM spills the pair counter's loop.
 AVX512 = Schedule(
-    vector_bytes=64, counter=PairCounter(rows=4, vectors=2), real_rows=6, real_vectors=4, compresses_bytes=True
+    vector_bytes=64, bit_tile=BitTile("pairs", rows=4, vectors=2), real_rows=6, real_vectors=4, compresses_bytes=True
 )
 
 # 16 registers and no vector popcount: 8 sums and 3 tables, with the weights read by vpshufb straight from L1.
 AVX2 = Avx2Schedule(
     vector_bytes=32,
-    counter=LookupCounter(rows=2, vectors=4, instruction="x86.avx2.pshuf.b"),
-    table_counter=TableCounter(rows=1, vectors=4, words=2, least_rows=192),
+    bit_tile=BitTile("lookup", rows=2, vectors=4, instruction="x86.avx2.pshuf.b"),
+    tabulation=Tabulation(vectors=4, words=2, least_rows=192),
     real_rows=6,
     real_vectors=2,
 )
@@ -46,8 +43,8 @@ AVX2 = Avx2Schedule(
 # Without a fused multiply-add, the real product needs spare registers for the products.
 SSE42 = Schedule(
     vector_bytes=16,
-    counter=LookupCounter(rows=2, vectors=4, instruction="x86.ssse3.pshuf.b.128"),
-    table_counter=TableCounter(rows=1, vectors=8, words=2, least_rows=192),
+    bit_tile=BitTile("lookup", rows=2, vectors=4, instruction="x86.ssse3.pshuf.b.128"),
+    tabulation=Tabulation(vectors=8, words=2, least_rows=192),
     real_rows=2,
     real_vectors=4,
 )

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from poem_compile.verify.findings import LIKELY_ROUNDING, Finding
-from poem_compile.verify.steered import SteeredModel, Table
+from poem_compile.verify.steered import SteeredModel, Values
 from poem_runtime.format.records import Tap
 
 Traced = tuple[NDArray[np.uint8], NDArray[np.bool_]]
@@ -20,17 +20,17 @@ def scale_of(values: NDArray[Any]) -> float:
     return float(np.sqrt(np.square(values[np.isfinite(values)], dtype=np.float64).sum() / values.size)) or 1.0
 
 
-def _channel_scales(margins: Table) -> NDArray[Any]:
+def _channel_scales(margins: Values) -> NDArray[Any]:
     """A channel of one row says nothing of its own range, so the layer's is a floor."""
     return np.maximum(np.abs(margins).max(axis=(0, 1)), scale_of(margins))
 
 
-def nearly_flips(margins: Table) -> bool:
+def nearly_flips(margins: Values) -> bool:
     """Exact zeros do not count: they come from counts or from a ReLU, and every implementation finds them."""
     return bool(((margins != 0) & (np.abs(margins) <= LIKELY_ROUNDING * _channel_scales(margins))).any())
 
 
-class Site(ABC):
+class Tapped(ABC):
     """An ONNX tensor that kernels report on."""
 
     def __init__(self, tensor: ir.Value, node: ir.Node, taps: dict[int, Tap], finding: Finding) -> None:
@@ -42,7 +42,7 @@ class Site(ABC):
         self.trace, self.shape = trace, shape
 
     @abstractmethod
-    def given(self) -> Table:
+    def given(self) -> Values:
         """The artifact's values for the tensor, with NaN where it reports none."""
 
     def follow_indices(self, steered: SteeredModel) -> bool:
@@ -54,8 +54,8 @@ class Site(ABC):
         """Where the artifact differs from the last run."""
 
 
-class Neighbours(Site):
-    def given(self) -> Table:
+class TappedNeighbours(Tapped):
+    def given(self) -> Values:
         (number,) = self.taps
         return np.ascontiguousarray(self.trace[number][0]).view("<i4")[:, : self.shape[1], None].astype(np.float64)
 
@@ -69,7 +69,7 @@ class Neighbours(Site):
         )
 
 
-class Signs(Site):
+class TappedSigns(Tapped):
     factor: NDArray[np.float32] | float = 1.0  # the ONNX tensor is the signs times this
     indices: dict[str, ir.Value]  # by the name of its ONNX tensor, each index that a tap's rows are grouped by
 
@@ -103,7 +103,7 @@ class Signs(Site):
             return np.arange(len(seen))[:, None]
         return np.arange(count * neighbours).reshape(count, neighbours)
 
-    def given(self) -> Table:
+    def given(self) -> Values:
         total, planes = np.zeros(self.shape, np.float32), np.zeros(self.shape[2], np.float32)
         for _, channels, bits, known in self._planes():
             total[..., channels] += np.where(known, np.where(bits, np.float32(1), np.float32(-1)), np.float32("nan"))
