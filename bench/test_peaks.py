@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from poem_compile.cpu import targets
+from poem_kernels.calling import pointer, run
 from poem_kernels.layouts import BITS, TILE_ROWS, Panels, Table, count_element, row_bytes
 from poem_kernels.products.bit_product import bit_product
 from poem_kernels.products.four_russians import KEY_BITS
@@ -17,8 +18,7 @@ from poem_kernels.products.real_product import real_product
 from poem_kernels.products.repeats import Cache
 from poem_kernels.schedules import SCHEDULES
 from poem_kernels.vectors import multiply_add, smaller
-from poem_models import eager
-from poem_models.eager.calling import pointer, run
+from poem_models.eager import search
 from speed.clouds import clouds
 from speed.timing import Contender
 
@@ -111,11 +111,11 @@ def test_shares_of_peak(timed):
     # A distance takes three differences, three squares and two sums. Uniform points do not fill these balls.
     cloud = clouds("uniform", count=2)
     vectors = len(cloud) * cloud.shape[1] ** 2 / lanes
-    add("ball query", ALU, 9 * vectors, eager.ball_query, cloud, cloud, 0.2, 32)
-    add("20 nearest by coordinates", ALU, 8 * vectors, eager.nearest, cloud, cloud, 20)
+    add("ball query", ALU, 9 * vectors, search.ball_query, cloud, cloud, 0.2, 32)
+    add("20 nearest by coordinates", ALU, 8 * vectors, search.nearest, cloud, cloud, 20)
     offsets = np.random.default_rng(0).uniform(-1, 1, (256, 3)).astype(np.float32)  # every point is within their reach
     few = cloud[:1, :256]
-    add("distance field", ALU, 7 * 256**3 / lanes, eager.distance_field, few, offsets)
+    add("distance field", ALU, 7 * 256**3 / lanes, search.distance_field, few, offsets)
 
     result = timed(contenders)
     rates = {name: count / result.milliseconds[name] / 1e6 for name, (_, count) in needs.items()}

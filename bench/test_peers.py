@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy.spatial import cKDTree
 
-from poem_models import eager
+from poem_models.eager import search
 from poem_runtime.artifact import read
 from poem_runtime.execution import cpu
 from speed import peers, usual_networks
@@ -91,7 +91,7 @@ def test_implicit(timed):
         OURS: ours(source("implicit"), inputs),
         FLOAT: ours(source("implicit", "float"), inputs),
         whole: Rival(lambda cloud: session.function([cloud[None], by_tree(cloud)[None]]), inputs),
-        field: Contender(lambda cloud: eager.distance_field(cloud[None], offsets), inputs),
+        field: Contender(lambda cloud: search.distance_field(cloud[None], offsets), inputs),
         tree: Rival(by_tree, inputs),
     }
     assert_alike(contenders[field].first_answer(), example[1], 1e-5)

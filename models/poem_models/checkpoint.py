@@ -20,6 +20,7 @@ from poem_models import pretrained
 from poem_models.layers import BinaryLinear
 from poem_models.networks.base import Network, Spec
 from poem_models.registry import create
+from poem_runtime import kinds
 from poem_runtime.errors import PoemError
 from poem_runtime.files import write_atomically
 from poem_runtime.format.description import Description
@@ -42,6 +43,7 @@ def save(
     packed: bool = False,
     training: dict[str, Any] | None = None,
     optimizer: dict[str, Tensor] | None = None,
+    replaces: kinds.Kind = kinds.SAVED_NETWORK,
 ) -> None:
     """Write a built-in network. Packing keeps its answers exactly and drops the latent weights' sizes."""
     if not isinstance(network, Network):
@@ -59,7 +61,7 @@ def save(
         "description": network.description.to_json() if network.description else None,
         "training": training or {},
     }
-    write_atomically(path, safetensors.torch.save(tensors, {"poem": json.dumps(header)}))
+    write_atomically(path, safetensors.torch.save(tensors, {"poem": json.dumps(header)}), replaces)
 
 
 def load(model: str | os.PathLike[str]) -> Network:

@@ -2,7 +2,7 @@
 
 Each function exports as one ONNX node and compiles to a kernel, and all three follow the same rules: ties go to the
 lowest index, and a search that finds too few points repeats its first. Float32 tensors on a CPU run through the
-artifact's own kernels; other types and devices use plain PyTorch.
+artifact's own kernels where TVM is installed; all else uses plain PyTorch.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,26 +12,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from poem_models import eager
+import poem_kernels
+from poem_models.eager import support
 from poem_models.geometry_onnx import DOMAIN, EXACT_CHANNELS, VERSION, WEIGHT_FLOOR
 from poem_runtime.errors import PoemError
 
 # The plain PyTorch searches hold at most this many distances at once.
 _DISTANCES_AT_ONCE = 1 << 25
+# From this few, a dense product trains quicker than gathering three rows for each point and scattering them back.
+_FEW_COARSE_POINTS = 256
 
 
 @torch.no_grad()
-def farthest_points(xyz: Tensor, count: int) -> Tensor:
+def farthest_points(xyz: Tensor, count: int, among: int | None = None) -> Tensor:
     """Indices (batch, count) of points picked one by one, each as far as possible from those before it.
 
     The first is the point farthest from the origin, so the picks do not depend on the order of the points. Once every
-    distinct point is taken, index 0 repeats.
+    distinct point is taken, index 0 repeats. With `among`, only that many of the first points can be picked: in a
+    shuffled cloud, a few for each pick cover the shape nearly as well as all.
     """
-    _check("farthest_points", xyz, channels=3, count=count)
+    _check("farthest_points", xyz, channels=3, count=count if among is None else min(count, among))
     if torch.onnx.is_in_onnx_export():
-        return _node("FarthestPoints", [xyz], (xyz.shape[0], count), torch.int64, count=count)
+        if among is None:
+            return _node("FarthestPoints", [xyz], (xyz.shape[0], count), torch.int64, count=count)
+        return _node("FarthestOfFirst", [xyz], (xyz.shape[0], count), torch.int64, count=count, among=among)
+    xyz = xyz[:, :among]
     if _compiled(xyz):
-        return _through(eager.farthest_points, [xyz], count).long()
+        return _through("farthest_points", [xyz], count).long()
     picks = [_squared_distances(xyz, torch.zeros_like(xyz[:, :1])).argmax(dim=2)]
     gaps = torch.full_like(xyz[:, None, :, 0], torch.inf)
     for _ in range(count - 1):
@@ -53,7 +60,7 @@ def ball_query(xyz: Tensor, centres: Tensor, radius: float, count: int) -> Tenso
         shape = (*centres.shape[:2], count)
         return _node("BallQuery", [xyz, centres], shape, torch.int64, radius=float(radius), count=count)
     if _compiled(xyz, centres):
-        return _through(eager.ball_query, [xyz, centres], radius, count).long()
+        return _through("ball_query", [xyz, centres], radius, count).long()
     points = xyz.shape[1]
 
     def first_inside(distances: Tensor) -> Tensor:
@@ -76,7 +83,7 @@ def nearest(reference: Tensor, queries: Tensor, count: int, hamming: bool = Fals
     _check("nearest", reference, queries, count=count)
     exporting = torch.onnx.is_in_onnx_export()
     if not exporting and _compiled(reference, queries):
-        return _through(eager.nearest, [reference, queries], count, hamming).long()
+        return _through("nearest", [reference, queries], count, hamming).long()
     if hamming:
         signs = _signs(reference)
         reference, queries = signs, signs if queries is reference else _signs(queries)
@@ -87,18 +94,42 @@ def nearest(reference: Tensor, queries: Tensor, count: int, hamming: bool = Fals
 
 def group(features: Tensor, index: Tensor) -> Tensor:
     """The rows of each cloud's features that the index selects: (batch, S, channels) or (batch, S, k, channels)."""
-    _check("group", features)
+    check_index("group", features, index, (2, 3))
     batch, points, channels = features.shape
-    if index.dim() not in (2, 3):
-        raise PoemError(f"group needs an index of shape (batch, S) or (batch, S, k), found {tuple(index.shape)}")
     if torch.onnx.is_in_onnx_export():
         return _node("Group", [features, index], (*index.shape, channels), features.dtype)
-    # Whole rows copied from one flat table are several times faster than `gather`, in both directions. The price is
-    # that a stray index would land in a neighbouring cloud; checking for one would stall an accelerator.
-    if len(index) != batch or (index.is_cpu and index.numel() and not 0 <= index.min() <= index.max() < points):
-        raise PoemError(f"group needs an index for each of {batch} clouds, with values from 0 to {points - 1}")
+    # Whole rows copied from one flat table are several times faster than `gather`, in both directions.
     rows = index.flatten(1) + points * torch.arange(batch, device=index.device)[:, None]
     return features.reshape(-1, channels).index_select(0, rows.flatten()).view(*index.shape, channels)
+
+
+def neighbour_max(features: Tensor, index: Tensor) -> Tensor:
+    """`group(features, index).amax(2)`, which on a CPU trains without holding a row for each neighbour."""
+    check_index("neighbour_max", features, index, (3,))
+    fits = features.shape[2] % support.WIDTH_GRANULE == 0 and 0 < index.shape[2] <= support.MOST_NEIGHBOURS
+    if not (fits and index.is_cpu and support.takes(features)):
+        return group(features, index).amax(2)
+    from poem_models.eager.steps import NeighbourMax
+
+    table = features.flatten(0, 1).contiguous()
+    return NeighbourMax.apply(table, index.long().contiguous()).unflatten(0, index.shape[:2])
+
+
+def patch_offsets(xyz: Tensor, centres: Tensor, index: Tensor) -> Tensor:
+    """(batch, S, k, 4): each neighbour's offset d from its centre, and then |d|^2.
+
+    The maximum of w . d - |d|^2 over a patch tells how near its nearest point is to the place w / 2, so one pooled real
+    layer on these four numbers can read a patch's shape.
+    """
+    _check("patch_offsets", xyz, centres, channels=3)
+    check_index("patch_offsets", xyz, index, (3,))
+    fixed = not (xyz.requires_grad or centres.requires_grad) and index.is_cpu
+    if fixed and support.takes(xyz, centres) and index.shape[:2] == centres.shape[:2]:
+        from poem_models.eager.maxima import offsets
+
+        return offsets(xyz.contiguous(), centres.contiguous(), index.long().contiguous())
+    steps = group(xyz, index) - centres[:, :, None]
+    return torch.cat([steps, (steps * steps).sum(3, keepdim=True)], 3)
 
 
 def interpolate(fine_xyz: Tensor, coarse_xyz: Tensor, coarse_features: Tensor) -> Tensor:
@@ -110,7 +141,11 @@ def interpolate(fine_xyz: Tensor, coarse_xyz: Tensor, coarse_features: Tensor) -
     index = nearest(coarse_xyz, fine_xyz, 3)
     offsets = group(coarse_xyz, index) - fine_xyz[:, :, None]
     weights = 1 / (offsets.square().sum(dim=3, keepdim=True) + WEIGHT_FLOOR)
-    return (group(coarse_features, index) * (weights / weights.sum(dim=2, keepdim=True))).sum(dim=2)
+    shares = weights / weights.sum(dim=2, keepdim=True)
+    if coarse_features.requires_grad and torch.is_grad_enabled() and coarse_xyz.shape[1] <= _FEW_COARSE_POINTS:
+        mixing = shares.new_zeros(*index.shape[:2], coarse_xyz.shape[1]).scatter_add_(2, index, shares[..., 0])
+        return mixing @ coarse_features
+    return (group(coarse_features, index) * shares).sum(dim=2)
 
 
 def mean_pool(features: Tensor) -> Tensor:
@@ -132,7 +167,7 @@ def distance_field(xyz: Tensor, offsets: Tensor, count: int | None = None) -> Te
         return field if count is None else field[:, :count]
     centres = xyz[:, :count]
     if _compiled(xyz, offsets):
-        return _through(eager.distance_field, [xyz, offsets], centres.shape[1])
+        return _through("distance_field", [xyz, offsets], centres.shape[1])
     places = (centres[:, :, None] + offsets).flatten(1, 2)
     return _search(xyz, places, lambda distances: distances.amin(dim=2)).sqrt().view(*centres.shape[:2], -1)
 
@@ -156,16 +191,33 @@ def _check(name: str, cloud: Tensor, *others: Tensor, channels: int | None = Non
         raise PoemError(f"{name} needs a count of 1 or more, found {count}")
 
 
+def check_index(name: str, features: Tensor, index: Tensor, axes: tuple[int, ...]) -> None:
+    _check(name, features)
+    if index.dim() not in axes:
+        shapes = " or ".join(("(batch, S)", "(batch, S, k)")[count - 2] for count in axes)
+        raise PoemError(f"{name} needs an index of shape {shapes}, found {tuple(index.shape)}")
+    if torch.onnx.is_in_onnx_export():
+        return
+    batch, points, _ = features.shape
+    # A stray index would land in a neighbouring cloud, but checking for one would stall an accelerator.
+    least, most = index.aminmax() if index.is_cpu and index.numel() else (0, 0)
+    if len(index) != batch or not 0 <= least <= most < points:
+        raise PoemError(f"{name} needs an index for each of {batch} clouds, with values from 0 to {points - 1}")
+
+
 def _node(op: str, inputs: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, **attributes: Any) -> Tensor:
     return torch.onnx.ops.symbolic(f"{DOMAIN}::{op}", inputs, attributes, dtype=dtype, shape=shape, version=VERSION)
 
 
 def _compiled(*tensors: Tensor) -> bool:
-    return all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in tensors)
+    return all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in tensors) and poem_kernels.available()
 
 
-def _through(kernel: Callable[..., Any], tensors: Sequence[Tensor], *settings: Any) -> Tensor:
-    return torch.from_numpy(kernel(*(tensor.detach().contiguous().numpy() for tensor in tensors), *settings))
+def _through(kernel: str, tensors: Sequence[Tensor], *settings: Any) -> Tensor:
+    from poem_models.eager import search
+
+    arrays = (tensor.detach().contiguous().numpy() for tensor in tensors)
+    return torch.from_numpy(getattr(search, kernel)(*arrays, *settings))
 
 
 def _signs(features: Tensor) -> Tensor:

@@ -3,6 +3,8 @@
 The compiler never reads these bodies: it knows each operator by name. No body depends on the batch or point count.
 """
 
+import re
+
 import onnx
 import onnx.parser
 
@@ -74,6 +76,12 @@ _FUNCTIONS = {
         picked = Squeeze(current, at1)
     }}>
     index = Transpose<perm = [1, 0]>(picks)
+    }}""",
+    "FarthestOfFirst": f"""<count, among> (xyz) => (index) {{ {_CONSTANTS}
+    among = Constant<value_int: int = @among>()
+    end = Unsqueeze(among, at0)
+    first = Slice(xyz, at0, end, at1)
+    index = {DOMAIN}.FarthestPoints<count: int = @count>(first)
     }}""",
     "BallQuery": f"""<radius, count> (xyz, centres) => (index) {{ {_CONSTANTS}
     {_squared_distances("xyz", "centres", 3)}
@@ -175,8 +183,7 @@ def add_functions(model: onnx.ModelProto) -> None:
     """Give every geometry node in the model, which must use opset 18 or later, its body in standard operators."""
     opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
     used = {node.op_type for node in model.graph.node if node.domain == DOMAIN}
-    if "Interpolate" in used:
-        used |= {"Nearest", "Group"}
+    used |= {callee for caller in used for callee in re.findall(rf"{DOMAIN}\.(\w+)", _FUNCTIONS.get(caller, ""))}
     used -= {function.name for function in model.functions if function.domain == DOMAIN}
     header = f'<domain: "{DOMAIN}", opset_import: ["": {opset}, "{DOMAIN}": {VERSION}]>'
     model.functions.extend(

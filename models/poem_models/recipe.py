@@ -11,6 +11,9 @@ from poem_runtime.preparation.rotations import ROTATIONS
 RECONSTRUCTION = 0.001
 EM = 0.01
 
+# The defaults for data that comes from a sensor.
+FOR_SCANS = {"rotate": "z", "scans": 0.5, "fewest_points": 32}
+
 _WARM_UP = 0.1
 
 
@@ -25,15 +28,23 @@ class Recipe:
     first_points: int = _setting(256, "points in a cloud at the start, when fewer are quicker", 1)
     all_points_from: float = _setting(0.93, "the share of the steps after which clouds have all their points", 0, 1)
     first_points_share: float = _setting(0.8, "of the steps before that; the rest take a count in between", 0, 1)
-    labelled_points: int = _setting(64, "points of a cloud that the part PointNet labels in a step; 0 is all")
+    labelled_points: int = _setting(64, "points of a cloud that some segmenters label in a step; 0 is all")
     batch: int = _setting(64, "clouds in a step, over all processes", 2)
     epoch_clouds: int = _setting(0, "clouds drawn for each epoch; 0 is all of them")
     learning_rate: float = _setting(0.008, "Adam's peak rate")
+    weight_decay: float = _setting(0.0, "the share of a weight matrix that a step takes away, over the rate")
+    average: float = _setting(0.0, "the last share of the steps, whose weights are averaged into the result", 0, 1)
+    balance: float = _setting(0.0, "0 draws every cloud alike, and 1 every class", 0, 1)
     seed: int = _setting(0, "seeds the weights, the order and the augmentation", 0, 2**32 - 1)
     rotate: str = _setting("none", "turn each cloud at random about the up axis, or to any pose", choices=ROTATIONS)
     frame: str = _setting("none", "the canonical frame that clouds are turned to", choices=FRAMES)
     stretch: float = _setting(0.2, "scale each axis by up to 1 + this, either way")
     shift: float = _setting(0.02, "move each cloud by up to this along each axis")
+    mirror: bool = _setting(False, "swap left and right in half the clouds", 0, 1)
+    scans: float = _setting(0.0, "the share of clouds seen as by a scanner: one-sided, sparse, uneven and noisy", 0, 1)
+    sparse: float = _setting(0.0, "the share of clouds that only lose points", 0, 1)
+    fewest_points: int = _setting(128, "that those clouds may be left with; the model calls fewer unknown", 1)
+    outliers: float = _setting(0.0, "the share of a classifier's clouds that are generated, and of no class", 0, 0.5)
     label_smoothing: float = _setting(0.1, "the share of each target that is spread over all classes", 0, 1)
     reconstruction: float = _setting(RECONSTRUCTION, "the weight of POEM's reconstruction loss, lambda")
     em: float = _setting(EM, "the weight of POEM's EM term, tau")
@@ -43,6 +54,7 @@ class Recipe:
     calibration: int = _setting(2048, "clouds for the final estimate of the batch-norm statistics")
     prepare: bool = _setting(True, "compute a network's fixed features once; this rules out augmentation", 0, 1)
     validation: bool = _setting(True, "hold out the validation split and score it", 0, 1)
+    held_out: int = _setting(0, "validation clouds to hold out, leaving the others to train on; 0 is all")
 
     def __post_init__(self) -> None:
         for setting in fields(self):

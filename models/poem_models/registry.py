@@ -2,11 +2,11 @@
 
 import inspect
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from poem_runtime.errors import PoemError
-from poem_runtime.format.description import TASKS
+from poem_runtime.format.description import MAX_MODEL_POINTS, TASKS
 
 if TYPE_CHECKING:
     from poem_models.networks.base import Network
@@ -17,9 +17,34 @@ class Entry:
     builder: str  # "file:callable" under poem_models.networks, called with a Spec and its options as keywords
     summary: str
     tasks: tuple[str, ...] = TASKS
+    options: dict[str, dict[str, Any]] = field(default_factory=dict)  # its defaults for each task
+    for_real_sizes: dict[str, Any] = field(default_factory=dict)  # its options for clouds that keep their size
+    recipe: dict[str, Any] = field(default_factory=dict)  # the training settings that differ from `Recipe`'s
+
+
+def _poemnet(summary: str, classify: tuple, segment: tuple) -> Entry:
+    names = ("width", "centres", "depth", "radius", "patch", "neighbours")
+    options = {
+        task: dict(zip(names, sizes, strict=True)) for task, sizes in zip(TASKS, (classify, segment), strict=True)
+    }
+    recipe = {
+        "first_points": MAX_MODEL_POINTS,
+        "learning_rate": 0.012,
+        "balance": 0.5,
+        "outliers": 0.03,
+        "labelled_points": 256,
+    }
+    return Entry("poemnet:poemnet", summary, options=options, for_real_sizes={"sized": True}, recipe=recipe)
 
 
 NETWORKS = {
+    "poemnet-tiny": _poemnet("poemnet at its quickest", (64, [32, 8], 1, 0.35, 32, 8), (32, [64, 16], 1, 0.3, 24, 8)),
+    "poemnet": _poemnet(
+        "A residual network shaped for 1-bit kernels", (128, [64, 16], 3, 0.3, 48, 8), (64, [128, 32, 8], 2, 0.2, 24, 8)
+    ),
+    "poemnet-large": _poemnet(
+        "poemnet at its most accurate", (128, [128, 32], 3, 0.25, 48, 8), (128, [256, 64, 16], 3, 0.15, 24, 8)
+    ),
     "pointnet": Entry("pointnet:pointnet", "PointNet with both T-Nets"),
     "pointnet-lite": Entry("pointnet:pointnet_lite", "PointNet without T-Nets"),
     "pointnet2": Entry("pointnet2:pointnet2", "PointNet++ with one scale of grouping"),
@@ -61,4 +86,5 @@ def create(
     _, *known = inspect.signature(builder).parameters
     if unknown := options.keys() - set(known):
         raise PoemError(f"{network} has no option {min(unknown)!r}; it has {', '.join(known) or 'none'}")
+    options = entry.options.get(task, {}) | options
     return builder(Spec(network, classes, task, binary, channels, categories, options), **options)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from poem_models import eager
-from poem_models.eager import norms, products, signed_sums, winning_rows
+from poem_models.eager import norms, products, search, signed_sums, winning_rows
 from poem_models.eager.products import Bits
+from poem_models.layers import BatchNorm
 
 
 def signs(x):
@@ -42,7 +42,8 @@ def test_products_and_their_gradients_equal_those_of_the_signs(inputs, channels,
         x[0] = -signs(weights[0])
         x_bits, weight_bits = Bits.of(tensor(x)), Bits.of(tensor(weights))
         expected = signs(x) @ signs(weights).T
-        same(products.scaled_product(x_bits, weight_bits, tensor(scale)), expected * scale)
+        same(products.sign_product(x_bits, weight_bits, tensor(scale)), expected * scale)
+        same(products.sign_product(x_bits, weight_bits), expected)
 
         # Small whole numbers add up exactly in any order.
         gradient = rng.integers(-9, 10, expected.shape).astype(np.float32)
@@ -64,15 +65,17 @@ def test_products_and_their_gradients_equal_those_of_the_signs(inputs, channels,
 
 def test_moments_survive_a_large_mean(threads):
     x = np.random.default_rng(0).normal(1000, 0.1, (5001, 32)).astype(np.float32)
-    mean, variance = norms.moments(torch.from_numpy(x))
-    np.testing.assert_allclose(mean, x.mean(0, np.float64), rtol=1e-6)
-    np.testing.assert_allclose(variance, x.var(0, np.float64), rtol=1e-4)
+    norm = BatchNorm(32)
+    norm.momentum = 1
+    norms.standardising(norm.terms(), torch.from_numpy(x))
+    np.testing.assert_allclose(norm.running_mean, x.mean(0, np.float64), rtol=1e-6)
+    np.testing.assert_allclose(norm.running_var, x.var(0, np.float64, ddof=1), rtol=1e-4)
 
 
 @pytest.mark.parametrize("points", [1, 5, 64, 65, 700, 2100])
 def test_farthest_points(points):
     clouds = grid_clouds(points)
-    for cloud, found in zip(clouds, eager.farthest_points(clouds, 40), strict=True):
+    for cloud, found in zip(clouds, search.farthest_points(clouds, 40), strict=True):
         taken = [squared(cloud[None], np.zeros((1, 1, 3), np.float32)).argmax()]
         while len(taken) < 40:
             taken.append(squared(cloud[None], cloud[None, taken])[0].min(axis=1).argmax())
@@ -83,7 +86,7 @@ def test_farthest_points(points):
 def test_ball_query_pads_with_the_first_hit_or_takes_the_nearest(points):
     clouds, centres = grid_clouds(points), grid_clouds(30, seed=1) * np.float32(1.5)
     distances = squared(centres, clouds).reshape(-1, points)
-    for row, found in zip(distances, eager.ball_query(clouds, centres, 0.5, 9).reshape(-1, 9), strict=True):
+    for row, found in zip(distances, search.ball_query(clouds, centres, 0.5, 9).reshape(-1, 9), strict=True):
         hits = np.flatnonzero(row <= 0.25).tolist() or [row.argmin()]
         assert found.tolist() == (hits + hits[:1] * 9)[:9]
 
@@ -97,17 +100,17 @@ def test_nearest_breaks_ties_by_lowest_index(channels, hamming, count):
         distances = squared(signs(queries), signs(clouds)) if hamming else squared(queries, clouds)
         order = np.argsort(distances, axis=-1, kind="stable")[..., :count]
         padded = np.concatenate([order, order[..., :1].repeat(count - order.shape[-1], axis=-1)], axis=-1)
-        np.testing.assert_array_equal(eager.nearest(clouds, queries, count, hamming), padded)
+        np.testing.assert_array_equal(search.nearest(clouds, queries, count, hamming), padded)
 
 
 def test_overflowing_distances_still_give_indices_inside_the_cloud():
     for channels in (3, 21):
         clouds = grid_clouds(70, channels=channels) * np.float32(3e38)
-        found = eager.nearest(clouds, clouds, 3)
+        found = search.nearest(clouds, clouds, 3)
         assert found.min() >= 0 and found.max() < 70
     for scale in (3e38, np.inf, np.nan):
         with np.errstate(invalid="ignore"):
-            found = eager.farthest_points(grid_clouds(70) * np.float32(scale), 40)
+            found = search.farthest_points(grid_clouds(70) * np.float32(scale), 40)
         assert found.min() >= 0 and found.max() < 70
 
 
@@ -118,4 +121,4 @@ def test_distance_field_equals_brute_force(points):
     offsets = rng.uniform(-0.2, 0.2, (45, 3)).astype(np.float32)
     samples = (clouds[:, :, None].astype(np.float64) + offsets).reshape(2, -1, 3)
     expected = np.sqrt(squared(samples, clouds).min(axis=-1)).reshape(2, points, 45)
-    np.testing.assert_allclose(eager.distance_field(clouds, offsets), expected, atol=2e-7)  # a rounding of 1.0
+    np.testing.assert_allclose(search.distance_field(clouds, offsets), expected, atol=2e-7)  # a rounding of 1.0

@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from poem_models.layers import BinaryLinear, Linear, Unit, concatenate, sign
+from poem_models.geometry import ball_query, group, nearest, patch_offsets
+from poem_models.layers import BinaryLinear, Block, Linear, Unit, concatenate, sign
 
 
 def plain_sign(x):
@@ -65,13 +66,68 @@ def test_training_matches_the_plain_formula_and_its_gradients(binary, pool, shap
     outputs = 33 if shapes[-1][-1] % 32 else 96
     unit = scrambled(Unit(sum(shape[-1] for shape in shapes), outputs, binary=binary, pool=pool))
     parts = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    found, expected = unit(*parts), plain_unit(unit, parts)
+    same_values_and_gradients(unit(*parts), plain_unit(unit, parts), [*parts, *unit.parameters()])
+
+
+def same_values_and_gradients(found, expected, leaves):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
-    leaves, direction = [*parts, *unit.parameters()], torch.randn_like(found)
-    gradients = (torch.autograd.grad(y, leaves, direction) for y in (found, expected))
-    for ours, theirs in zip(*gradients, strict=True):
+    direction = torch.randn_like(found)
+    for ours, theirs in zip(*(torch.autograd.grad(y, leaves, direction) for y in (found, expected)), strict=True):
         # Batch norm's gradient is a difference of large sums, so its rounding error is absolute.
         torch.testing.assert_close(ours, theirs, atol=5e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("binary", [True, False])
+@pytest.mark.parametrize(("inputs", "outputs"), [(64, 64), (288, 288), (32, 96)])
+@pytest.mark.parametrize("looks_around", [False, True])
+def test_a_block_matches_the_plain_formula_and_its_gradients(binary, inputs, outputs, looks_around):
+    torch.manual_seed(0)
+    block, xyz = scrambled(Block(inputs, outputs, binary=binary)), torch.rand(3, 101, 3)
+    linear, x = block.linear, torch.randn(3, 101, inputs, requires_grad=True)
+    y = plain_sign(plain_norm(linear.norm, x)) @ plain_sign(linear.weight).T if binary else x @ linear.weight.T
+    own = torch.randint(101, (3, 40)) if looks_around and inputs != outputs else None
+    index = nearest(xyz, xyz if own is None else group(xyz, own), 5) if looks_around else None
+    if looks_around:
+        y = group(y, index).max(2).values - (y if own is None else group(y, own))
+    if binary:
+        linear.scale.data[::2] = 1e-3  # small enough for the norm's eps to give it a gradient
+        y = y * linear.scale
+    shortcut = x if inputs == outputs else torch.randn(y.shape, requires_grad=True)
+    normed = plain_norm(block.norm, y)
+    expected = shortcut + torch.where(normed > 0, normed, normed * block.activation.slope)
+    found = block(x, index, own, None if shortcut is x else shortcut)
+    same_values_and_gradients(found, expected, [x, shortcut, *block.parameters()])
+    torch.testing.assert_close(block.norm.running_mean, 0.1 * y.mean((0, 1)), atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(block.norm.running_var, 0.9 + 0.1 * y.flatten(0, 1).var(0), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("extra", [0, 3, 12])
+def test_a_pooled_layer_on_patches_matches_the_plain_formula_and_its_gradients(extra):
+    torch.manual_seed(0)
+    unit, xyz = scrambled(Unit(4 + extra, 96, binary=False, pool=True)), torch.rand(3, 200, 3)
+    index = ball_query(xyz, xyz[:, :90], 0.3, 13)
+    others, steps = (
+        group(torch.rand(3, 200, extra), index) if extra else index[..., None][..., :0],
+        group(xyz, index) - xyz[:, :90, None],
+    )
+    found = unit(torch.cat([patch_offsets(xyz, xyz[:, :90], index), others], 3))
+    expected = plain_unit(unit, [steps, steps.square().sum(3, keepdim=True), others])
+    same_values_and_gradients(found, expected, list(unit.parameters()))
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_mixed_precision_on_a_cpu_goes_backwards_too(binary):
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(
+        Unit(3, 32, binary=False), Block(32, 32, binary=binary), Unit(32, 32, binary=binary, pool=True)
+    )
+    x = torch.randn(40, 50, 3)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = layers(x)
+        y.float().square().mean().backward(retain_graph=True)
+    y.float().square().mean().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in layers.parameters())
+    assert layers[0].linear.weight.grad.abs().sum() > 0
 
 
 def test_parts_keep_the_running_statistics_of_their_own_channels():

@@ -38,7 +38,7 @@ def test_t_nets_start_as_the_identity(binary):
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        (lambda: poem_models.create("pointless"), "choose from pointnet"),
+        (lambda: poem_models.create("pointless"), "choose from .*pointnet"),
         (lambda: poem_models.create("pointnet", task="detect"), "no task 'detect'"),
         (lambda: poem_models.create("pointnet", depth=3), "no option 'depth'"),
         (lambda: poem_models.create("pointnet-lite", 4, "segment", categories=2)(torch.rand(2, 5, 3)), "category"),

@@ -3,12 +3,14 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 import poem_models
 from poem_cli.main import main
 from poem_models import checkpoint, data
+from poem_models.training import averaging
 from poem_models.training.run import Run
 from poem_runtime.errors import PoemError
 
@@ -64,8 +66,12 @@ def test_the_command_learns_and_logs(trained):
 
 @pytest.mark.parametrize(
     ("network", "changes"),
-    [("pointnet", {"transforms_from": 0.5, "rotate": "z"}), ("pointnet-lite", {"binary": False})],
-    ids=["late T-Nets", "dropout"],
+    [
+        ("pointnet", {"transforms_from": 0.5, "rotate": "z"}),
+        ("pointnet-lite", {"binary": False}),
+        ("poemnet-tiny", {"average": 0.9, "scans": 0.5, "fewest_points": 8, "epoch_clouds": 48}),
+    ],
+    ids=["late T-Nets", "dropout", "averaged scans"],
 )
 def test_a_resumed_run_ends_on_the_same_weights(network, changes, tmp_path, monkeypatch):
     unbroken, path = train(network, **changes), tmp_path / "run"
@@ -99,6 +105,67 @@ def test_starting_from_a_model_keeps_its_layers_and_renews_the_last_for_new_clas
     tuned = train("pointnet-lite", start_from=tmp_path / "other", learning_rate=0)
     assert torch.equal(tuned.encode[1].linear.weight > 0, source.encode[1].linear.weight > 0)
     assert not torch.equal(tuned.head.logits.weight, source.head.logits.weight)
+
+
+def test_resuming_refuses_other_labels_and_names_even_when_the_run_has_finished(tmp_path):
+    rng = np.random.default_rng(0)
+    arrays = {"points": rng.random((40, 32, 3)), "parts": rng.integers(2, size=(40, 32)), "class_names": ["a", "b"]}
+
+    def resume(**changes):
+        np.savez(tmp_path / "set.npz", **(arrays | changes))
+        settings = {**QUICK, "epochs": 1, "task": "segment", "resume": True, "progress": False}
+        return poem_models.train("pointnet-lite", tmp_path / "set.npz", tmp_path / "run", **settings)
+
+    assert same_weights(resume().state_dict(), resume().state_dict())
+    with pytest.raises(PoemError, match="other labels"):
+        resume(parts=1 - arrays["parts"])
+    with pytest.raises(PoemError, match="other class names"):
+        resume(class_names=["b", "a"])
+
+
+def test_a_finished_run_is_never_replaced(trained):
+    before = trained.read_bytes()
+    with pytest.raises(PoemError, match="finished checkpoint"):
+        train("pointnet-lite", trained)
+    assert trained.read_bytes() == before
+
+
+def test_the_average_is_the_mean_of_the_last_weights(monkeypatch):
+    seen = []
+    monkeypatch.setattr(averaging, "EVERY", 2)
+    step = Run._step
+
+    def recorded(run, batch):
+        loss = step(run, batch)
+        seen.append(run.network.logits.weight.detach().clone())
+        return loss
+
+    monkeypatch.setattr(Run, "_step", recorded)
+    net = train("poemnet-tiny", average=0.6)
+    torch.testing.assert_close(net.logits.weight, torch.stack(seen[4::2]).mean(0))
+
+
+def test_a_model_of_another_size_is_no_starting_point(tmp_path):
+    poem_models.save(poem_models.create("poemnet-tiny", 6, width=32), tmp_path / "narrow")
+    assert train("poemnet-tiny", start_from=tmp_path / "narrow", epochs=1).spec.options["width"] == 32
+    with pytest.raises(PoemError, match="another form"):
+        train("poemnet", start_from=tmp_path / "narrow")
+
+
+WITHOUT_TVM = """
+import sys
+sys.modules["tvm"] = None
+import poem_models
+settings = dict(epochs=2, points=64, batch=32, calibration=256, progress=False, device="cpu")
+net = poem_models.train("poemnet-tiny", "shapes", sys.argv[1], **settings)
+assert poem_models.to_onnx(net).graph.node
+assert not any(name.startswith("poem_compile") or name.endswith("eager.steps") for name in sys.modules)
+"""
+
+
+def test_training_and_export_need_pytorch_alone(tmp_path):
+    subprocess.run([sys.executable, "-c", WITHOUT_TVM, tmp_path / "run"], check=True)
+    assert accuracy(poem_models.load(tmp_path / "run")) > 0.4
 
 
 def test_a_student_learns_from_its_teacher_alone(trained, tmp_path):

@@ -9,7 +9,7 @@ from poem_models.recipe import Recipe
 from poem_models.registry import NETWORKS
 from poem_runtime.format.description import CHANNEL_WIDTHS, NORMALISATIONS, TASKS, UP_AXES
 
-_READING = ("channels", "normalisation", "up")
+_READING = ("channels", "normalisation", "up", "columns")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,10 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     reading = parser.add_argument_group("reading the data")
     reading.add_argument("--channels", nargs="+", choices=CHANNEL_WIDTHS, help="inputs besides x, y and z")
-    reading.add_argument("--normalisation", choices=NORMALISATIONS, help="default: unit-sphere")
+    reading.add_argument("--normalisation", choices=NORMALISATIONS, help="default: unit-sphere; centre keeps sizes")
     reading.add_argument("--up", choices=UP_AXES, help="the data's up axis, where its layout does not say")
+    reading.add_argument("--columns", metavar="N|NAMES", help="a point's values, if files do not say: 6, or id,y,x,z")
 
-    recipe = parser.add_argument_group("recipe")
+    recipe = parser.add_argument_group("recipe", "Some networks have defaults of their own, as have folders of scans.")
     for setting in fields(Recipe):
         kind: dict[str, Any] = {"type": type(setting.default), "metavar": "N"}
         if isinstance(setting.default, bool):
@@ -40,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         elif setting.metadata["choices"]:
             kind = {"choices": setting.metadata["choices"]}
         meaning = f"{setting.metadata['help']} (default: {setting.default})".replace("%", "%%")
-        recipe.add_argument(f"--{setting.name.replace('_', '-')}", default=setting.default, help=meaning, **kind)
+        recipe.add_argument(f"--{setting.name.replace('_', '-')}", help=meaning, **kind)
 
 
 def _option(text: str) -> tuple[str, Any]:
@@ -52,8 +53,11 @@ def _option(text: str) -> tuple[str, Any]:
 
 
 def run(args: argparse.Namespace) -> None:
+    from poem_models.allocator import keep_freed_memory
     from poem_models.training import train
 
+    keep_freed_memory()
+    settings = {setting.name: getattr(args, setting.name) for setting in fields(Recipe)}
     train(
         args.network,
         args.data,
@@ -67,5 +71,5 @@ def run(args: argparse.Namespace) -> None:
         resume=args.resume,
         device=args.device,
         progress=not args.quiet,
-        **{setting.name: getattr(args, setting.name) for setting in fields(Recipe)},
+        **{name: value for name, value in settings.items() if value is not None},
     )

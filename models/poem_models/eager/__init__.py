@@ -1,5 +1,4 @@
-"""Kernels for training, compiled for this CPU on first use. The forward ones are the artifact's own."""
+"""Optional kernels for training, compiled for this CPU on first use. The forward ones are the artifact's own.
 
-from poem_models.eager.search import ball_query, distance_field, farthest_points, nearest
-
-__all__ = ["ball_query", "distance_field", "farthest_points", "nearest"]
+Only `support` and `statistics` may be imported before `support.takes` has said yes: the rest need TVM.
+"""

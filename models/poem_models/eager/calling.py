@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 
-from poem_kernels.calling import Body, numbers_of, pointer, routine, run
-
-__all__ = ["pointer", "run", "spread"]
+from poem_kernels.calling import Body, numbers_of, routine
 
 # Runs a function on each thread of PyTorch's OpenMP team. A build without it gets one thread.
 _PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)

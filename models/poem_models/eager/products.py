@@ -7,6 +7,8 @@ from torch import Tensor
 from tvm import tirx
 
 from poem_kernels.builder import CACHE_LINE, Builder
+from poem_kernels.calling import pointer, run
+from poem_kernels.geometry.columns import transpose_bytes
 from poem_kernels.layouts import (
     BITS,
     ELEMENT_BYTES,
@@ -21,11 +23,10 @@ from poem_kernels.layouts import (
 from poem_kernels.products.bit_product import bit_product
 from poem_kernels.products.real_product import real_product
 from poem_kernels.vectors import Expr, cast, ceil_div, filled, like, round_up, smaller, splat, vector
-from poem_models.eager.calling import pointer, spread
+from poem_models.eager.calling import spread
+from poem_models.eager.support import WIDTH_GRANULE
 from poem_models.eager.sweeps import sweep
 from poem_runtime.errors import PoemError
-
-WIDTH_GRANULE = 32  # divides the inputs and the channels of every product in this package
 
 
 class Bits(NamedTuple):
@@ -43,11 +44,14 @@ class Bits(NamedTuple):
     @staticmethod
     def of(x: Tensor) -> "Bits":
         bits = Bits.empty(*x.shape)
-        sweep(_above, [x.contiguous()], [torch.zeros(x.shape[1])], bits.packed)
+        sweep(_positive, [x.contiguous()], [], bits.packed)
         return bits
 
     def panels(self) -> Tensor:
-        return torch.from_numpy(into_panels(self.packed[:-CACHE_LINE].view(self.rows, -1).numpy()))
+        length = self.channels // 8
+        panels = torch.empty(round_up(self.rows, CACHE_LINE) * length, dtype=torch.uint8)
+        run(_into_panels, (length,), [self.packed, panels, self.rows])
+        return panels
 
 
 def product_of_reals(x: Tensor, weights: Tensor) -> Tensor:
@@ -60,11 +64,11 @@ def product_of_reals(x: Tensor, weights: Tensor) -> Tensor:
     return output.resize_(len(x), len(weights))  # autograd would forbid changing a slice in place
 
 
-def scaled_product(x: Bits, weights: Bits, scale: Tensor) -> Tensor:
-    """x @ weights.T * scale."""
-    output = torch.empty(x.rows, weights.rows)
-    arguments = [x.packed, weights.panels(), scale.contiguous(), output, x.rows]
-    spread(_products, (x.channels, weights.rows), arguments, ceil_div(x.rows, TILE_ROWS))
+def sign_product(x: Bits, weights: Bits, scale: Tensor | None = None) -> Tensor:
+    """x @ weights.T * scale or, without a scale, x @ weights.T in int16."""
+    output = torch.empty(x.rows, weights.rows, dtype=torch.int16 if scale is None else torch.float32)
+    arguments = [x.packed, weights.panels(), 0 if scale is None else scale.contiguous(), output, x.rows]
+    spread(_products, (x.channels, weights.rows, scale is not None), arguments, ceil_div(x.rows, TILE_ROWS))
     return output
 
 
@@ -78,8 +82,13 @@ def pooled_product(x: Bits, weights: Bits, rows: int) -> tuple[Tensor, Tensor]:
     return best, winners
 
 
-def _above(x: Expr, level: Expr) -> tuple[Expr, list[Expr]]:
-    return x > level, []
+def _positive(x: Expr) -> tuple[Expr, list[Expr]]:
+    return x > like(x, 0), []
+
+
+def _into_panels(code: Builder, length: int, bits: Expr, panels: Expr, rows: Expr) -> None:
+    source = Table(pointer(bits), length, BITS, 8 * length)
+    transpose_bytes(code, source, rows, Panels.of(pointer(panels), length), round_up(rows, CACHE_LINE))
 
 
 def _real_products(code: Builder, inputs: int, channels: int, *rest: Expr) -> None:
@@ -105,22 +114,23 @@ def _counts(code: Builder, counts: Table, row: Expr, channel: Expr, lanes: int) 
 
 
 def _as_product(count: Expr, inputs: int) -> Expr:
-    return cast("float32", like(count, inputs) - count - count)
+    return like(count, inputs) - count - count
 
 
-def _products(code: Builder, inputs: int, channels: int, *rest: Expr) -> None:
+def _products(code: Builder, inputs: int, channels: int, scaled: bool, *rest: Expr) -> None:
     bits, weights, scale, output, rows, first_tile, tiles = rest
-    lanes = code.schedule.real_lanes
     for tile in code.range(tiles):
         top = code.let((first_tile + tile) * TILE_ROWS)
         height = code.let(smaller(rows - top, TILE_ROWS))
         counts = _count_tile(code, inputs, channels, bits, weights, top, height)
         for row in code.range(height):
-            for start in code.range(channels, WIDTH_GRANULE):
-                for channel in (start + lane for lane in range(0, WIDTH_GRANULE, lanes)):
-                    product = _as_product(code.let(cast("int32", _counts(code, counts, row, channel, lanes))), inputs)
-                    factor = code.load(code.schedule.reals, pointer(scale) + channel * 4)
-                    code.store(pointer(output) + ((top + row) * channels + channel) * 4, product * factor)
+            for channel in code.range(channels, WIDTH_GRANULE):
+                count = _counts(code, counts, row, channel, WIDTH_GRANULE)
+                product = _as_product(code.let(cast("int32" if scaled else "int16", count)), inputs)
+                if scaled:
+                    factors = code.load(vector("float32", WIDTH_GRANULE), pointer(scale) + channel * 4)
+                    product = cast("float32", product) * factors
+                code.store(pointer(output) + ((top + row) * channels + channel) * (4 if scaled else 2), product)
 
 
 def _row_bits(inputs: int) -> int:
@@ -147,7 +157,8 @@ def _winners(code: Builder, inputs: int, channels: int, *rest: Expr) -> None:
                     ranks.update(tirx.Min, code.load(vector("int32", WIDTH_GRANULE), pointer(winners) + position))
                 with code.when(place + length == rows):
                     rank = ranks.get()
-                    code.store(pointer(best) + position, _as_product(rank >> like(rank, _row_bits(inputs)), inputs))
+                    product = _as_product(rank >> like(rank, _row_bits(inputs)), inputs)
+                    code.store(pointer(best) + position, cast("float32", product))
                     ranks.set(rank & like(rank, (1 << _row_bits(inputs)) - 1))
                 code.store(pointer(winners) + position, ranks.get())
             done.add(length)

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from poem_kernels.builder import CACHE_LINE, Builder, Pointer
+from poem_kernels.calling import pointer, run
 from poem_kernels.geometry import sampling
 from poem_kernels.geometry.columns import Columns, column_bytes_per_point, write_columns
 from poem_kernels.geometry.nearest import nearest as nearest_kernel
 from poem_kernels.layouts import BITS, LANE_GRANULE, Panels, Table, into_panels
 from poem_kernels.vectors import Expr, ceil_div, round_up
-from poem_models.eager.calling import pointer, run
 from poem_runtime.errors import PoemError
 
 Reals = NDArray[np.float32]

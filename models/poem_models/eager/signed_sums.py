@@ -11,6 +11,7 @@ from torch import Tensor
 from tvm import tirx
 
 from poem_kernels.builder import Builder, Pointer
+from poem_kernels.calling import pointer
 from poem_kernels.vectors import (
     Expr,
     cast,
@@ -24,16 +25,17 @@ from poem_kernels.vectors import (
     splat,
     vector,
 )
-from poem_models.eager.calling import pointer, spread
-from poem_models.eager.products import WIDTH_GRANULE, Bits
+from poem_models.eager.calling import spread
+from poem_models.eager.products import Bits
+from poem_models.eager.support import WIDTH_GRANULE
 
 _DEPTH = 32  # terms of a sum that are added in one pass: a word of signs, and eight tables that fill 16 KB
 _STRIP_BYTES = 4 * WIDTH_GRANULE
 
 
-def times_signs(reals: Tensor, scale: Tensor, signs: Bits) -> Tensor:
+def times_signs(reals: Tensor, scale: Tensor | None, signs: Bits) -> Tensor:
     """(reals * scale) @ signs."""
-    return _signed_sums(reals, scale.contiguous(), signs, transposed=False)
+    return _signed_sums(reals, torch.ones(signs.rows) if scale is None else scale.contiguous(), signs, transposed=False)
 
 
 def transposed_times_signs(reals: Tensor, signs: Bits) -> Tensor:
@@ -48,7 +50,7 @@ def _signed_sums(reals: Tensor, scale: Tensor, signs: Bits, transposed: bool) ->
     output = torch.empty(round_up(results, WIDTH_GRANULE), signs.channels)
     settings = (transposed, reals.shape[1], signs.channels)
     spread(_strips, settings, [reals, scale, words, output, len(reals)], len(output) // WIDTH_GRANULE)
-    return output[:results]
+    return output if results == len(output) else output[:results]
 
 
 def _pack_columns(code: Builder, channels: int, bits: Expr, words: Expr, rows: Expr, first: Expr, count: Expr) -> None:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from poem_kernels.builder import Builder, Pointer
+from poem_kernels.calling import pointer
 from poem_kernels.vectors import Expr, cast, filled, multiply_add, smaller, splat
-from poem_models.eager.calling import pointer, spread
+from poem_models.eager.calling import spread
 from poem_models.eager.products import Bits
 
 _EIGHT_REALS = "float32x8"

@@ -10,17 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from poem_models.eager.support import exporting, is_cpu_float
+
 # hardtanh_backward has an open window. The next float32 above 1 closes it, so weights clipped to 1 still learn.
 _WINDOW = 1 + 2**-23
 _CHUNK_VALUES = 2**18  # a product this size is pooled while it is still in the cache
-
-
-def exporting() -> bool:
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
-
-
-def is_cpu_float(x: Tensor) -> bool:
-    return x.device.type == "cpu" and x.dtype == torch.float32 and not exporting()
 
 
 def _signs(x: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from poem_models.eager.statistics import Norm
 from poem_models.layers import fused, packed
 from poem_models.layers.fused import sign
 
@@ -77,11 +78,11 @@ class BatchNorm(Folding):
         gain = self.weight / (self.running_var + self.eps).double().sqrt().to(self.weight.dtype)
         return {"gain": gain, "shift": self.bias - self.running_mean * gain}
 
-    def terms(self, channels: slice = slice(None)) -> packed.Norm:
+    def terms(self, channels: slice = slice(None)) -> Norm:
         mean, variance, weight, bias = (
             _columns(term, channels) for term in (self.running_mean, self.running_var, self.weight, self.bias)
         )
-        return packed.Norm(mean, variance, weight, bias, self.training, self.momentum, self.eps)
+        return Norm(mean, variance, weight, bias, self.training, self.momentum, self.eps)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.training:
@@ -99,6 +100,10 @@ class PReLU(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return fused.prelu(x, self.slope)
+
+    def after(self, norm: BatchNorm, x: Tensor) -> Tensor:
+        """self(norm(x)), which training does in one step."""
+        return packed.norm_prelu(x, norm.terms(), self.slope) if self.training else self(norm(x))
 
 
 class Linear(Folding):
@@ -144,6 +149,10 @@ class Linear(Folding):
                 products.append(self.product(x[..., 0, :] if self.pool else x, own, channels))
         return reduce(torch.add, sorted(products, key=Tensor.numel))
 
+    def unscaled(self, x: Tensor) -> Tensor:
+        """Each row's product, before any pool, scale or bias."""
+        return self.product(x, self.weight) if self.training else x @ self.constants()["matrix"]
+
     def factors(self) -> Tensor:
         """The weights as the product sees them."""
         return self.weight
@@ -156,7 +165,7 @@ class Linear(Folding):
         self, x: Tensor, factors: Tensor, channels: slice = slice(None), *, with_means: bool = False
     ) -> list[Tensor]:
         """Before `scaled`, the maximum of `product` over the last axis but one, and then its mean if asked for."""
-        return fused.pooled_products(x, factors, with_means=with_means)
+        return packed.pooled_real_product(x, factors, with_means=with_means)
 
     def inputs(self, x: Tensor) -> Tensor:
         """x as the product sees it."""
@@ -175,6 +184,11 @@ class BinaryLinear(Linear):
         super().__init__(inputs, outputs, pool=pool, bias=bias)
         self.norm = BatchNorm(inputs)
         self.scale = nn.Parameter(self.weight.detach().abs().mean(1))
+
+    def unscaled(self, x: Tensor) -> Tensor:
+        if self.training:
+            return packed.sign_product(x, self.norm.terms(), self.factors(), torch.ones_like(self.scale))
+        return super().unscaled(self.inputs(x))
 
     def factors(self) -> Tensor:
         return sign(self.weight)
@@ -207,9 +221,7 @@ class Unit(nn.Module):
         return self.after_product(self.linear(*parts))
 
     def after_product(self, products: Tensor) -> Tensor:
-        if self.training:
-            return packed.norm_prelu(products, self.norm.terms(), self.activation.slope)
-        return self.activation(self.norm(products))
+        return self.activation.after(self.norm, products)
 
 
 class Units(nn.Sequential):

@@ -26,16 +26,55 @@ class Spec:
     options: dict[str, Any] = field(default_factory=dict)  # keyword arguments of the network's class
 
 
+class Alignment(nn.Module):
+    """A part that starts as the identity, so that the trainer may skip it for a while, and that may add to the loss."""
+
+    resting = False
+    penalty: Tensor | None = None
+
+
 class Network(nn.Module):
     """Maps points (batch, points, channels) to logits (batch, classes) or (batch, points, classes).
 
-    Subclasses define `forward(points, category=None)`.
+    Subclasses define `forward(points, category=None)`. The rest is all that the trainer knows of a network.
     """
+
+    centred = False  # it relies on the origin, so training must not shift clouds
+    thins = False  # it has `thin`, and so always gets whole clouds
+    prepares = False  # it has `prepare` and `forward_prepared`
+    labelled = 0  # in training, a segmenter may give logits for only this many of the first points; 0 is all
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.spec = spec
         self.description: Description | None = None
+
+    def thin(self, fraction: float) -> None:
+        """Train on this share of the rows. A segmenter then gives logits for that many of the first points."""
+        raise NotImplementedError
+
+    def prepare(self, points: Tensor) -> Tensor:
+        """Features of each point in which nothing is learned, so that a trainer needs them once for each data set."""
+        raise NotImplementedError
+
+    def forward_prepared(self, features: Tensor, category: Tensor | None = None) -> Tensor:
+        raise NotImplementedError
+
+    def rest_alignments(self, resting: bool) -> None:
+        for alignment in self._alignments():
+            alignment.resting = resting
+
+    def take_penalties(self) -> list[Tensor]:
+        """What the last forward pass adds to the loss."""
+        penalties = []
+        for alignment in self._alignments():
+            if alignment.penalty is not None:
+                penalties.append(alignment.penalty)
+                alignment.penalty = None
+        return penalties
+
+    def _alignments(self) -> list[Alignment]:
+        return [module for module in self.modules() if isinstance(module, Alignment)]
 
     def one_hot(self, category: Tensor | None) -> Tensor:
         """(batch,) category numbers as (batch, 1, categories)."""

@@ -14,10 +14,9 @@ from poem_models.networks.neighbourhoods import (
     Thinning,
     after_first_product,
     first_linear,
-    require_counts,
-    require_switches,
     thinned,
 )
+from poem_models.networks.options import Scale, require_counts, require_switches, scaling
 from poem_models.networks.pointnet import TNet
 from poem_runtime.errors import PoemError
 
@@ -79,11 +78,12 @@ class EdgeStages(nn.Module):
 
 
 class Classifier(Thinning):
-    def __init__(self, spec: Spec, neighbours: int, hamming: bool) -> None:
+    def __init__(self, spec: Spec, neighbours: int, hamming: bool, scale: Scale) -> None:
         super().__init__(spec)
-        self.edges = EdgeStages(spec, [[64], [64], [128], [256]], neighbours, hamming)
-        self.cloud = MaxAndMean(512, 1024, binary=spec.binary)
-        self.head = Head(2048, 512, 256, classes=spec.classes, binary=spec.binary)
+        *widths, cloud = scale(64, 64, 128, 256, 1024)
+        self.edges = EdgeStages(spec, [[width] for width in widths], neighbours, hamming)
+        self.cloud = MaxAndMean(sum(widths), cloud, binary=spec.binary)
+        self.head = Head(2 * cloud, *scale(512, 256), classes=spec.classes, binary=spec.binary)
 
     def forward(self, points: Tensor, category: Tensor | None = None) -> Tensor:
         return self.head(self.cloud(*self.edges(points, self.fraction)))
@@ -92,15 +92,18 @@ class Classifier(Thinning):
 class Segmenter(Thinning):
     """Labels each point by the global vector and its three edge stages; parts add a T-Net and the category."""
 
-    def __init__(self, spec: Spec, neighbours: int, hamming: bool) -> None:
+    def __init__(self, spec: Spec, neighbours: int, hamming: bool, scale: Scale) -> None:
         super().__init__(spec)
-        self.edges = EdgeStages(spec, [[64, 64], [64, 64], [64]], neighbours, hamming)
-        self.cloud = Unit(192, 1024, binary=spec.binary, pool=True)
+        width, cloud = scale(64, 1024)
+        self.edges = EdgeStages(spec, [[width, width], [width, width], [width]], neighbours, hamming)
+        self.cloud = Unit(3 * width, cloud, binary=spec.binary, pool=True)
         if spec.categories:
-            self.align = TNet(spec.channels, 3, binary=spec.binary, real_first=True)
-            self.align.points = _AlignmentEdges(spec, neighbours)  # type: ignore[assignment]
-            self.category = Unit(spec.categories, 64, binary=False)
-        widths = (1024 + 64 + 192, 256, 256, 128) if spec.categories else (1024 + 192, 512, 256)
+            self.align = TNet(spec.channels, 3, scale, binary=spec.binary, real_first=True)
+            self.align.points = _AlignmentEdges(spec, neighbours, scale)  # type: ignore[assignment]
+            self.category = Unit(spec.categories, width, binary=False)
+        widths = (
+            (cloud + 4 * width, *scale(256, 256, 128)) if spec.categories else (cloud + 3 * width, *scale(512, 256))
+        )
         self.head = Head(*widths, classes=spec.classes, binary=spec.binary)
 
     def thin(self, fraction: float) -> None:
@@ -120,21 +123,21 @@ class Segmenter(Thinning):
 class _AlignmentEdges(nn.Module):
     """The encoder of DGCNN's T-Net, which reads edges where PointNet's reads points."""
 
-    def __init__(self, spec: Spec, neighbours: int) -> None:
+    def __init__(self, spec: Spec, neighbours: int, scale: Scale) -> None:
         super().__init__()
         self.fraction = 1.0
-        self.edges = EdgeStage(spec.channels, [64, 128], neighbours, "coordinates", binary=spec.binary)
-        self.cloud = Unit(128, 1024, binary=spec.binary, pool=True)
+        self.edges = EdgeStage(spec.channels, scale(64, 128), neighbours, "coordinates", binary=spec.binary)
+        self.cloud = Unit(*scale(128, 1024), binary=spec.binary, pool=True)
 
     def forward(self, points: Tensor) -> Tensor:
         return self.cloud(self.edges(points, self.fraction if self.training else 1.0))
 
 
-def dgcnn(spec: Spec, neighbours: int | None = None, hamming: bool = False) -> Network:
+def dgcnn(spec: Spec, neighbours: int | None = None, hamming: bool = False, width: int = 64) -> Network:
     if neighbours is None:
         neighbours = 40 if spec.categories else 20
     require_counts(neighbours=neighbours)
     require_switches(hamming=hamming)
     if hamming and not spec.binary:
         raise PoemError("Hamming search compares packed features, which only the 1-bit dgcnn has")
-    return (Classifier if spec.task == "classify" else Segmenter)(spec, neighbours, hamming)
+    return (Classifier if spec.task == "classify" else Segmenter)(spec, neighbours, hamming, scaling(width))

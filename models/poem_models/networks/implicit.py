@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from poem_models.embedding import ImplicitEmbedding
 from poem_models.layers import BatchNorm, Linear, Units, concatenate
 from poem_models.networks.base import Head, Network, Spec
-from poem_models.networks.neighbourhoods import Thinning, require_counts
-from poem_runtime.errors import PoemError
+from poem_models.networks.neighbourhoods import Thinning
+from poem_models.networks.options import Scale, require_counts, require_positive, scaling
 
 ENCODER = (512, 512, 1024, 1024, 1024)
 HEAD = (1024, 512, 256, 128)
@@ -39,24 +39,26 @@ class PublishedUnits(nn.Module):
 class Implicit(Thinning):
     """Reads (embedding, point) for each point. As published, the segmenter does not read the category."""
 
-    def __init__(self, spec: Spec, embedding: ImplicitEmbedding) -> None:
+    prepares = True
+
+    def __init__(self, spec: Spec, embedding: ImplicitEmbedding, scale: Scale) -> None:
         super().__init__(spec)
         self.embedding = embedding
         classify = spec.task == "classify"
-        inputs, joined = embedding.outputs + spec.channels, ENCODER[-1] * (1 if classify else 2)
+        encoder, head = scale(*ENCODER), scale(*HEAD)
+        inputs, joined = embedding.outputs + spec.channels, encoder[-1] * (1 if classify else 2)
         self.encoder: nn.Module
         self.head: nn.Module
         if spec.binary:
             # The components' spreads differ a hundredfold, which slows learning unless they are evened out.
-            units = Units(inputs, *ENCODER, binary=True, real_first=True, pool=classify)
+            units = Units(inputs, *encoder, binary=True, real_first=True, pool=classify)
             self.encoder = nn.Sequential(BatchNorm(inputs), units)
-            self.head = Head(joined, *HEAD, classes=spec.classes, binary=True)
+            self.head = Head(joined, *head, classes=spec.classes, binary=True)
         else:
-            self.encoder = PublishedUnits(inputs, *ENCODER)
-            self.head = PublishedUnits(joined, *HEAD, dropout=0.4 if classify else 0.0, classes=spec.classes)
+            self.encoder = PublishedUnits(inputs, *encoder)
+            self.head = PublishedUnits(joined, *head, dropout=0.4 if classify else 0.0, classes=spec.classes)
 
     def prepare(self, points: Tensor) -> Tensor:
-        """The input of `forward_prepared`. Nothing in it is learned, so a trainer needs it once for each data set."""
         return self._embed(points, points)
 
     def forward_prepared(self, features: Tensor, category: Tensor | None = None) -> Tensor:
@@ -77,7 +79,12 @@ class Implicit(Thinning):
 
 
 def implicit(
-    spec: Spec, radius: float = 0.3, samples: int = 512, hidden: int = 256, components: int | None = None
+    spec: Spec,
+    radius: float = 0.3,
+    samples: int = 512,
+    hidden: int = 256,
+    components: int | None = None,
+    width: int = 64,
 ) -> Network:
     """By default the 1-bit form keeps 32 components of the embedding, since its first layer stays real."""
     require_counts(samples=samples, hidden=hidden)
@@ -85,6 +92,5 @@ def implicit(
         require_counts(components=components)
     elif spec.binary:
         components = min(32, samples, hidden)
-    if not isinstance(radius, int | float):
-        raise PoemError(f"the option radius must be a number, found {radius!r}")
-    return Implicit(spec, ImplicitEmbedding(radius, samples, hidden, components))
+    require_positive(radius=radius)
+    return Implicit(spec, ImplicitEmbedding(radius, samples, hidden, components), scaling(width))

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 from poem_models.layers import BatchNorm, BinaryLinear, Linear, PReLU, concatenate
 from poem_models.networks.base import Network
-from poem_runtime.errors import PoemError
 
 
 class Thinning(Network):
@@ -15,10 +14,10 @@ class Thinning(Network):
     Cutting the input instead would stretch every neighbourhood. Eval mode always runs in full.
     """
 
+    thins = True
     _fraction = 1.0
 
     def thin(self, fraction: float) -> None:
-        """Train on this share of the rows. A segmenter then gives logits for that many of the first points."""
         self._fraction = fraction
 
     @property
@@ -31,18 +30,6 @@ class Thinning(Network):
 
 def thinned(count: int, fraction: float, least: int = 4) -> int:
     return min(count, max(least, round(count * fraction)))
-
-
-def require_counts(**options: object) -> None:
-    for name, value in options.items():
-        if type(value) is not int or value < 1:
-            raise PoemError(f"the option {name} must be a whole number of 1 or more, found {value!r}")
-
-
-def require_switches(**options: object) -> None:
-    for name, value in options.items():
-        if not isinstance(value, bool):
-            raise PoemError(f"the option {name} must be true or false, found {value!r}")
 
 
 def partial_product(linear: Linear, x: Tensor, channels: slice) -> Tensor:
@@ -81,6 +68,6 @@ class MaxAndMean(nn.Module):
         if self.training:
             pooled = linear.pooled_products(x, linear.factors(), with_means=True)
         else:
-            products = linear.inputs(x) @ linear.constants()["matrix"]
+            products = linear.unscaled(x)
             pooled = [products.amax(1), products.mean(1)]
-        return self.activation(self.norm(concatenate([linear.scaled(part) for part in pooled])))
+        return self.activation.after(self.norm, concatenate([linear.scaled(part) for part in pooled]))

@@ -6,23 +6,23 @@ import torch
 from torch import Tensor, nn
 
 from poem_models.layers import BinaryLinear, Linear, Unit, Units
-from poem_models.networks.base import Head, Network, Spec
+from poem_models.networks.base import Alignment, Head, Network, Spec
+from poem_models.networks.options import Scale, scaling
 
 
-class TNet(nn.Module):
+class TNet(Alignment):
     """Predicts a (size, size) matrix for each cloud. It starts as the identity."""
 
-    def __init__(self, inputs: int, size: int, *, binary: bool, real_first: bool) -> None:
+    def __init__(self, inputs: int, size: int, scale: Scale, *, binary: bool, real_first: bool) -> None:
         super().__init__()
         self.size = size
-        self.resting = False  # the trainer skips a T-Net that is still the identity, which saves most of a step
-        self.penalty: Tensor | None = None
-        self.points = Units(inputs, 64, 128, 1024, binary=binary, real_first=real_first, pool=True)
-        self.cloud = Units(1024, 512, 256, binary=binary)
-        self.entries = (BinaryLinear if binary else Linear)(256, size * size)
+        (last,) = scale(256)
+        self.points = Units(inputs, *scale(64, 128, 1024), binary=binary, real_first=real_first, pool=True)
+        self.cloud = Units(*scale(1024, 512, 256), binary=binary)
+        self.entries = (BinaryLinear if binary else Linear)(last, size * size)
         nn.init.zeros_(self.entries.scale if isinstance(self.entries, BinaryLinear) else self.entries.weight)
-        # No batch norm follows this sum of 256 terms. Undamped, one step of Adam would scramble the matrix.
-        self.damping = 1 / 256 if binary else 1 / 16
+        # No batch norm follows this long sum. Undamped, one step of Adam would scramble the matrix.
+        self.damping = 1 / last if binary else last**-0.5
         self.register_buffer("identity", torch.eye(size).flatten(), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -38,24 +38,25 @@ class TNet(nn.Module):
         return torch.cat([x[..., : self.size] @ matrix, x[..., self.size :]], -1)
 
 
-def _alignments(spec: Spec, features: int, transforms: bool) -> tuple[nn.Module, nn.Module]:
+def _alignments(spec: Spec, features: int, transforms: bool, scale: Scale) -> tuple[nn.Module, nn.Module]:
     if not transforms:
         return nn.Identity(), nn.Identity()
     return (
-        TNet(spec.channels, 3, binary=spec.binary, real_first=True),
-        TNet(features, features, binary=spec.binary, real_first=False),
+        TNet(spec.channels, 3, scale, binary=spec.binary, real_first=True),
+        TNet(features, features, scale, binary=spec.binary, real_first=False),
     )
 
 
 class PointNet(Network):
     """Classifies a cloud by its global vector, or labels a scene's points by that and their own features."""
 
-    def __init__(self, spec: Spec, transforms: bool) -> None:
+    def __init__(self, spec: Spec, transforms: bool, scale: Scale) -> None:
         super().__init__(spec)
-        self.align_points, self.align_features = _alignments(spec, 64, transforms)
-        self.embed = Unit(spec.channels, 64, binary=False)
-        self.encode = Units(64, 128, 1024, binary=spec.binary, pool=True)
-        widths = (1024, 512, 256) if spec.task == "classify" else (1024 + 64, 512, 256, 128)
+        own, cloud = scale(64, 1024)
+        self.align_points, self.align_features = _alignments(spec, own, transforms, scale)
+        self.embed = Unit(spec.channels, own, binary=False)
+        self.encode = Units(*scale(64, 128, 1024), binary=spec.binary, pool=True)
+        widths = scale(1024, 512, 256) if spec.task == "classify" else (cloud + own, *scale(512, 256, 128))
         self.head = Head(*widths, classes=spec.classes, binary=spec.binary)
 
     def forward(self, points: Tensor, category: Tensor | None = None) -> Tensor:
@@ -65,18 +66,19 @@ class PointNet(Network):
 
 
 class PartPointNet(Network):
-    """Labels each point by the global vector, the category and the point's output from all five layers."""
+    """Labels each point by the global vector, the category and the point's output from all five layers.
 
-    # In training, only this many of the first points get logits. The global vector still comes from all of them.
-    labelled: int | None = None
+    Where only some points are labelled, the global vector still comes from all of them.
+    """
 
-    def __init__(self, spec: Spec, transforms: bool) -> None:
+    def __init__(self, spec: Spec, transforms: bool, scale: Scale) -> None:
         super().__init__(spec)
-        self.align_points, self.align_features = _alignments(spec, 128, transforms)
-        self.early = Units(spec.channels, 64, 128, 128, binary=spec.binary, real_first=True)
-        self.late = Units(128, 512, 2048, binary=spec.binary)
-        joined = 2048 + spec.categories + 64 + 128 + 128 + 512 + 2048
-        self.head = Head(joined, 256, 256, 128, classes=spec.classes, binary=spec.binary)
+        widths = scale(64, 128, 128, 512, 2048)
+        self.align_points, self.align_features = _alignments(spec, widths[2], transforms, scale)
+        self.early = Units(spec.channels, *widths[:3], binary=spec.binary, real_first=True)
+        self.late = Units(*widths[2:], binary=spec.binary)
+        joined = widths[-1] + spec.categories + sum(widths)
+        self.head = Head(joined, *scale(256, 256, 128), classes=spec.classes, binary=spec.binary)
 
     def forward(self, points: Tensor, category: Tensor | None = None) -> Tensor:
         x, outputs = self.align_points(points), []
@@ -107,9 +109,9 @@ def _greatest_outputs(unit: Any, x: Tensor) -> Tensor:
     return unit.activation(extremes * constants["gain"] + constants["shift"]).amax(1)
 
 
-def pointnet(spec: Spec) -> Network:
-    return (PartPointNet if spec.categories else PointNet)(spec, transforms=True)
+def pointnet(spec: Spec, width: int = 64) -> Network:
+    return (PartPointNet if spec.categories else PointNet)(spec, True, scaling(width))
 
 
-def pointnet_lite(spec: Spec) -> Network:
-    return (PartPointNet if spec.categories else PointNet)(spec, transforms=False)
+def pointnet_lite(spec: Spec, width: int = 64) -> Network:
+    return (PartPointNet if spec.categories else PointNet)(spec, False, scaling(width))

@@ -13,9 +13,9 @@ from poem_models.networks.neighbourhoods import (
     after_first_product,
     first_linear,
     partial_product,
-    require_switches,
     thinned,
 )
+from poem_models.networks.options import Scale, require_switches, scaling
 
 
 class Ball(NamedTuple):
@@ -62,9 +62,11 @@ class Plan(NamedTuple):
     levels: Sequence[Level]
     binary: bool
     real_coordinates: bool
+    scale: Scale
 
     def units(self, features: int, widths: Sequence[int], radius: float = 1.0, *, first: bool = False) -> Units:
         """Pooled units on (coordinates within the radius, features). The network's first layer is all real."""
+        widths = self.scale(*widths)
         units = Units(3 + features, *widths, binary=self.binary, real_first=first, pool=True)
         if self.binary and self.real_coordinates and not first:
             units[0].linear = RealCoordinates(features, widths[0], radius)
@@ -77,7 +79,7 @@ class SetAbstraction(nn.Module):
     def __init__(self, plan: Plan, level: Level, features: int, *, first: bool) -> None:
         super().__init__()
         self.centres, self.balls = level
-        self.outputs = sum(ball.widths[-1] for ball in self.balls)
+        self.outputs = sum(plan.scale(*ball.widths)[-1] for ball in self.balls)
         self.scales = nn.ModuleList(plan.units(features, ball.widths, ball.radius, first=first) for ball in self.balls)
 
     def forward(self, xyz: Tensor, features: Tensor | None, fraction: float) -> tuple[Tensor, Tensor]:
@@ -124,7 +126,7 @@ class Classifier(Thinning):
         super().__init__(spec)
         self.encoder = Encoder(spec, plan)
         self.cloud = plan.units(self.encoder.widths[-1], (256, 512, 1024))
-        self.head = Head(1024, 512, 256, classes=spec.classes, binary=spec.binary)
+        self.head = Head(*plan.scale(1024, 512, 256), classes=spec.classes, binary=spec.binary)
 
     def forward(self, points: Tensor, category: Tensor | None = None) -> Tensor:
         return self.head(self.cloud(*self.encoder(points, self.fraction)[-1]))
@@ -138,10 +140,11 @@ class PartSegmenter(Thinning):
         self.encoder = Encoder(spec, plan)
         fine, coarse = self.encoder.widths
         self.cloud = plan.units(coarse, (256, 512, 1024))
-        self.to_coarse = Units(1024 + coarse, 256, 256, binary=spec.binary)
-        self.to_fine = Units(256 + fine, 256, 128, binary=spec.binary)
-        joined = 128 + spec.categories + spec.channels
-        self.head = Head(joined, 128, 128, 128, 128, classes=spec.classes, binary=spec.binary)
+        cloud, wide, narrow = plan.scale(1024, 256, 128)
+        self.to_coarse = Units(cloud + coarse, wide, wide, binary=spec.binary)
+        self.to_fine = Units(wide + fine, wide, narrow, binary=spec.binary)
+        joined = narrow + spec.categories + spec.channels
+        self.head = Head(joined, *[narrow] * 4, classes=spec.classes, binary=spec.binary)
 
     def forward(self, points: Tensor, category: Tensor | None = None) -> Tensor:
         (fine_xyz, fine), (coarse_xyz, coarse) = self.encoder(points, self.fraction)
@@ -158,11 +161,12 @@ class SceneSegmenter(Thinning):
         super().__init__(spec)
         self.encoder = Encoder(spec, plan)
         first, second, third, fourth = self.encoder.widths
+        wide, narrow = plan.scale(256, 128)
         self.down = nn.ModuleList(
             Units(*widths, binary=spec.binary)
-            for widths in [(fourth + third, 256, 256), (256 + second, 256, 256), (256 + first, 256, 128)]
+            for widths in [(fourth + third, wide, wide), (wide + second, wide, wide), (wide + first, wide, narrow)]
         )
-        self.head = Head(128, 128, 128, 128, 128, classes=spec.classes, binary=spec.binary)
+        self.head = Head(*[narrow] * 5, classes=spec.classes, binary=spec.binary)
 
     def forward(self, points: Tensor, category: Tensor | None = None) -> Tensor:
         *lower, (xyz, features) = self.encoder(points, self.fraction)
@@ -171,16 +175,19 @@ class SceneSegmenter(Thinning):
         return self.head(interpolate(self.first_rows(points)[..., :3], xyz, features))
 
 
-def _build(spec: Spec, for_objects: Sequence[Level], for_scenes: Sequence[Level], real_coordinates: bool) -> Network:
+def _build(
+    spec: Spec, for_objects: Sequence[Level], for_scenes: Sequence[Level], real_coordinates: bool, width: int
+) -> Network:
     require_switches(real_coordinates=real_coordinates)
+    plan = Plan(for_objects, spec.binary, real_coordinates, scaling(width))
     if spec.task == "segment" and not spec.categories:
-        return SceneSegmenter(spec, Plan(for_scenes, spec.binary, real_coordinates))
-    return (PartSegmenter if spec.categories else Classifier)(spec, Plan(for_objects, spec.binary, real_coordinates))
+        return SceneSegmenter(spec, plan._replace(levels=for_scenes))
+    return (PartSegmenter if spec.categories else Classifier)(spec, plan)
 
 
-def pointnet2(spec: Spec, real_coordinates: bool = True) -> Network:
-    return _build(spec, SINGLE_SCALE, SCENE, real_coordinates)
+def pointnet2(spec: Spec, real_coordinates: bool = True, width: int = 64) -> Network:
+    return _build(spec, SINGLE_SCALE, SCENE, real_coordinates, width)
 
 
-def pointnet2_msg(spec: Spec, real_coordinates: bool = True) -> Network:
-    return _build(spec, MULTI_SCALE, MULTI_SCALE_SCENE, real_coordinates)
+def pointnet2_msg(spec: Spec, real_coordinates: bool = True, width: int = 64) -> Network:
+    return _build(spec, MULTI_SCALE, MULTI_SCALE_SCENE, real_coordinates, width)

@@ -5,6 +5,7 @@ products first, and gives them to ordinary 1-bit units.
 """
 
 import math
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,8 @@ from poem_models.geometry import full_precision
 from poem_models.layers import BatchNorm, Folding, Linear, Unit, concatenate
 from poem_models.networks import invariants
 from poem_models.networks.base import Head, Network, Spec
-from poem_models.networks.neighbourhoods import MaxAndMean, Thinning, require_counts, thinned
+from poem_models.networks.neighbourhoods import MaxAndMean, Thinning, thinned
+from poem_models.networks.options import Scale, require_counts, scaling
 from poem_models.networks.vector_neurons import (
     SLOPE,
     LearnedFrame,
@@ -66,7 +68,7 @@ class TetraTransform(Folding):
 
 
 class _Invariant(Thinning):
-    centred = True  # the origin matters, so training must not shift clouds
+    centred = True
 
     def __init__(self, spec: Spec, spheres: int, neighbours: int) -> None:
         super().__init__(spec)
@@ -77,25 +79,26 @@ class _Invariant(Thinning):
 class Published(_Invariant):
     """The lift, a DGCNN of vector neurons, inner products with a learned frame, and a real head."""
 
-    def __init__(self, spec: Spec, spheres: int, neighbours: int) -> None:
+    def __init__(self, spec: Spec, spheres: int, neighbours: int, scale: Scale) -> None:
         super().__init__(spec, spheres, neighbours)
         classify = spec.task == "classify"
+        first, third, fourth, fused, given, wide, middle, narrow = scale(21, 42, 85, 341, 64, 512, 256, 128)
         if classify:
-            stages = [VectorEdges(1, 21), VectorEdges(21, 21), VectorEdges(21, 42), VectorEdges(42, 85)]
+            stages = [VectorEdges(*widths) for widths in pairwise((1, first, first, third, fourth))]
         else:
-            stages = [VectorEdges(1, 21, units=2), VectorEdges(21, 21, units=2), VectorEdges(21, 21)]
+            stages = [VectorEdges(1, first, units=2), VectorEdges(first, first, units=2), VectorEdges(first, first)]
         self.edges = nn.ModuleList(stages)
-        self.fuse = VectorUnit(169 if classify else 63, 341, shared=True)
-        self.frame = LearnedFrame(682)
+        self.fuse = VectorUnit(2 * first + third + fourth if classify else 3 * first, fused, shared=True)
+        self.frame = LearnedFrame(2 * fused)
         if spec.categories:
-            self.category = nn.Sequential(*_leaky_unit(spec.categories, 64))
+            self.category = nn.Sequential(*_leaky_unit(spec.categories, given))
         if classify:
-            head = [*_leaky_unit(4092, 512, 0.5, bias=True), *_leaky_unit(512, 256, 0.5, bias=True)]
+            head = [*_leaky_unit(12 * fused, wide, 0.5, bias=True), *_leaky_unit(wide, middle, 0.5, bias=True)]
         else:
-            joined = 2046 + 189 + (64 if spec.categories else 0)
-            head = [*_leaky_unit(joined, 256, 0.5), *_leaky_unit(256, 256, 0.5), *_leaky_unit(256, 128)]
+            joined = 6 * fused + 9 * first + (given if spec.categories else 0)
+            head = [*_leaky_unit(joined, middle, 0.5), *_leaky_unit(middle, middle, 0.5), *_leaky_unit(middle, narrow)]
         self.first, self.rest = head[0], nn.Sequential(*head[1:])
-        self.logits = Linear(256 if classify else 128, spec.classes, bias=classify)
+        self.logits = Linear(middle if classify else narrow, spec.classes, bias=classify)
 
     def forward(self, points: Tensor, category: Tensor | None = None) -> Tensor:
         # Half precision would cost the invariance, and overflow where a direction is nearly zero.
@@ -120,13 +123,15 @@ class Published(_Invariant):
 class OneBit(_Invariant):
     """1-bit units on the invariants of each point: two of its lift, the rest from `invariants.point_invariants`."""
 
-    def __init__(self, spec: Spec, spheres: int, neighbours: int) -> None:
+    def __init__(self, spec: Spec, spheres: int, neighbours: int, scale: Scale) -> None:
         super().__init__(spec, spheres, neighbours)
+        own, local, cloud = scale(128, 256, 1024)
         self.standardise = BatchNorm(2 + invariants.COUNT)
-        self.embed = Unit(2 + invariants.COUNT, 128, binary=False)
-        self.local = Unit(128, 256, binary=True)
-        self.cloud = MaxAndMean(256, 1024, binary=True)
-        widths = (2048, 512, 256) if spec.task == "classify" else (2048 + 128 + 256 + spec.categories, 256, 256, 128)
+        self.embed = Unit(2 + invariants.COUNT, own, binary=False)
+        self.local = Unit(own, local, binary=True)
+        self.cloud = MaxAndMean(local, cloud, binary=True)
+        joined = 2 * cloud + own + local + spec.categories
+        widths = (2 * cloud, *scale(512, 256)) if spec.task == "classify" else (joined, *scale(256, 256, 128))
         self.head = Head(*widths, classes=spec.classes, binary=True)
 
     def forward(self, points: Tensor, category: Tensor | None = None) -> Tensor:
@@ -147,10 +152,10 @@ def _leaky_unit(inputs: int, outputs: int, dropout: float = 0.0, *, bias: bool =
     return [Linear(inputs, outputs, bias=bias), BatchNorm(outputs), nn.LeakyReLU(SLOPE), nn.Dropout(dropout)]
 
 
-def tetrasphere(spec: Spec, spheres: int = 8, neighbours: int | None = None) -> Network:
+def tetrasphere(spec: Spec, spheres: int = 8, neighbours: int | None = None, width: int = 64) -> Network:
     if spec.channels != 3:
         raise PoemError(f"tetrasphere reads coordinates alone, but the points have {spec.channels} channels")
     if neighbours is None:
         neighbours = 40 if spec.task == "segment" and not spec.binary else 20
     require_counts(spheres=spheres, neighbours=neighbours)
-    return (OneBit if spec.binary else Published)(spec, spheres, neighbours)
+    return (OneBit if spec.binary else Published)(spec, spheres, neighbours, scaling(width))

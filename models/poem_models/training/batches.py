@@ -9,9 +9,11 @@ from torch import Tensor
 from poem_models.data import Split
 from poem_models.networks.base import Network
 from poem_models.recipe import Recipe
+from poem_models.training import scanning
 from poem_runtime.preparation.preprocess import to_frame
-from poem_runtime.preparation.rotations import rotate
+from poem_runtime.preparation.rotations import random_rotations, upright
 
+NO_CLASS = -1
 _PREPARED_AT_ONCE = 32
 
 
@@ -20,7 +22,7 @@ class Batch:
     points: Tensor
     features: Tensor | None  # rows of the network's `prepare`, if it has one
     category: Tensor | None
-    target: Tensor
+    target: Tensor  # NO_CLASS for an outlier
 
     def target_for(self, logits: Tensor) -> Tensor:
         """A thinned segmenter labels the first points only."""
@@ -29,32 +31,25 @@ class Batch:
     def logits(self, network: Network) -> Tensor:
         if self.features is None:
             return network(self.points, self.category)
-        return network.forward_prepared(self.features, self.category)  # type: ignore[operator]
+        return network.forward_prepared(self.features, self.category)
 
 
 class Batches:
-    """A split, ready to be drawn from.
-
-    A network may define any of these:
-
-    - `prepare(points)`, fixed features for each point, with `forward_prepared`. Unless clouds are to be rotated, the
-      features are computed once, and take the place of augmentation.
-    - `thin(fraction)`, its own way to do less work in training mode. It then always gets whole clouds.
-    - `centred`, true if it relies on the origin, so that clouds must not be shifted.
-    """
+    """A split, ready to be drawn from. A network's prepared features take the place of augmentation."""
 
     def __init__(self, split: Split, network: Network, recipe: Recipe, device: torch.device) -> None:
-        self.split, self.recipe, self.device = split, recipe, device
+        self.split, self.network, self.recipe, self.device = split, network, recipe, device
         self.preprocessing = split.description.preprocessing
         self.points = split.points
+        self.counts = np.full(len(split), split.points.shape[1]) if split.counts is None else split.counts
+        self.to_z_up = upright(self.preprocessing.up, "z").astype(np.float32)
         self.features: Tensor | None = None
-        self.thin = getattr(network, "thin", None)
-        self.shift = 0 if getattr(network, "centred", False) else recipe.shift
-        if recipe.prepare and recipe.rotate == "none" and (prepare := getattr(network, "prepare", None)):
-            self.points = self._posed(split.points, np.random.default_rng(recipe.seed))
+        varies = recipe.rotate != "none" or recipe.scans or recipe.sparse or recipe.outliers
+        if recipe.prepare and network.prepares and not varies:
+            self.points = to_frame(split.points, self.preprocessing)
             for first in range(0, len(split), _PREPARED_AT_ONCE):
                 with torch.no_grad():
-                    rows = prepare(self._tensor(self.points[first : first + _PREPARED_AT_ONCE]))
+                    rows = network.prepare(self._tensor(self.points[first : first + _PREPARED_AT_ONCE]))
                 if self.features is None:
                     self.features = torch.empty(len(split), *rows.shape[1:], dtype=torch.float16)
                 self.features[first : first + len(rows)] = rows
@@ -62,36 +57,90 @@ class Batches:
     def __len__(self) -> int:
         return len(self.split)
 
-    def draw(self, clouds: np.ndarray, points: int, rng: np.random.Generator, *, augment: bool) -> Batch:
-        rows = rng.permutation(self.points.shape[1])
-        if self.thin:
-            self.thin(points / len(rows))
-        else:
-            rows = rows[:points]
-        whole = self.points[clouds]
-        if self.features is None:
-            whole = self._posed(self._stretched(whole, rng) if augment else whole, rng)
-        sample = whole.take(rows, axis=1)
-        if augment and self.features is None:
-            sample[..., :3] += rng.uniform(-self.shift, self.shift, (len(clouds), 1, 3))
-        labels, parts = self.split.labels[clouds], self.split.parts
+    def order(self, rng: np.random.Generator) -> np.ndarray:
+        """As many clouds as there are. Each comes as often as its share asks, rounded up or down."""
+        labels = self.split.labels
+        if self.split.parts is not None or not self.recipe.balance:
+            return rng.permutation(len(labels))
+        shuffled = rng.permutation(len(labels))
+        shares = np.cumsum(np.bincount(labels)[labels[shuffled]] ** -float(self.recipe.balance))
+        marks = (np.arange(len(labels)) + rng.random()) * (shares[-1] / len(labels))
+        return rng.permutation(shuffled[np.searchsorted(shares[:-1], marks)])
+
+    def draw(self, clouds: np.ndarray, points: int, rng: np.random.Generator, *, augment: bool, views: bool) -> Batch:
+        """`views` makes some clouds sparse or scanned. `augment` distorts all, and puts in outliers."""
+        total, fixed = self.points.shape[1], self.features is not None
+        if self.network.thins:
+            self.network.thin(points / total)
+        length = total if self.network.thins else min(points, total)
+        labels, parts, shuffle = self.split.labels[clouds], self.split.parts, rng.permutation(total)
+        rows, sample = np.tile(shuffle, (len(clouds), 1)), self.points[clouds].take(shuffle, axis=1)
+        for place, (count, chance) in enumerate(zip(self.counts[clouds], rng.random(len(clouds)), strict=True)):
+            if augment and parts is None and chance > 1 - self.recipe.outliers:
+                labels[place] = NO_CLASS
+                self._make_outlier(sample[place], rng)
+            elif count < total or (views and chance < self.recipe.scans + self.recipe.sparse):
+                self._view(sample[place], rows[place], count, chance if views else 1, rng)
+        if not fixed:
+            sample = to_frame(self._moved(sample, rng, augment), self.preprocessing)
+        if augment and not fixed and not self.network.centred:
+            shifts = np.zeros((len(clouds), sample.shape[2]), np.float32)
+            shifts[:, :3] = rng.uniform(-self.recipe.shift, self.recipe.shift, (len(clouds), 3))
+            sample += np.tile(shifts, total).reshape(sample.shape)  # NumPy broadcasts slowly along a short axis
+        chosen = clouds[:, None], rows[:, :length]
         return Batch(
-            self._tensor(sample),
-            None if self.features is None else self.features[clouds][:, rows].to(self.device, torch.float32),
+            self._tensor(sample[:, :length]),
+            None if self.features is None else self.features[chosen].to(self.device, torch.float32),
             self._tensor(labels) if self.split.description.categories else None,
-            self._tensor(labels if parts is None else parts[clouds[:, None], rows]),
+            self._tensor(labels if parts is None else parts[chosen]),
         )
 
-    def _stretched(self, clouds: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        factors = ((1 + self.recipe.stretch) ** rng.uniform(-1, 1, (len(clouds), 3, 1))).astype(np.float32)
-        if self.preprocessing.normalisation == "unit-sphere":
+    def _view(self, cloud: np.ndarray, rows: np.ndarray, count: int, chance: float, rng: np.random.Generator) -> None:
+        """Keep some of a shuffled cloud's distinct points, and fill it up again as the input pipeline does."""
+        recipe, kept = self.recipe, np.flatnonzero(rows < count)
+        seen = cloud.take(kept, axis=0)
+        if chance < recipe.scans:
+            middle = seen[:, :3].mean(0) if self.preprocessing.normalisation == "none" else 0
+            visible, measured = scanning.scanned((seen[:, :3] - middle) @ self.to_z_up, recipe.fewest_points, rng)
+            kept, seen = kept[visible], seen.take(visible, axis=0)
+            seen[:, :3] = measured @ self.to_z_up.T + middle
+        elif chance < recipe.scans + recipe.sparse:
+            kept = kept[: scanning.few_rows(count, recipe.fewest_points, rng)]
+            seen = seen[: len(kept)]
+        if len(kept) < count or chance < recipe.scans:
+            self._centre(seen)
+        cycle = np.arange(len(cloud)) % len(kept)
+        cloud[:], rows[:] = seen.take(cycle, axis=0), rows[kept[cycle]]
+
+    def _make_outlier(self, cloud: np.ndarray, rng: np.random.Generator) -> None:
+        """It takes the size and the channels of the cloud that it replaces."""
+        count = len(cloud) if rng.random() < 0.75 else scanning.few_rows(len(cloud), self.recipe.fewest_points, rng)
+        xyz = scanning.outlier(count, rng) @ self.to_z_up.T
+        xyz -= xyz.mean(0)
+        xyz *= cloud[:, :3].std() / (xyz.std() or 1)
+        cloud[:, :3] = xyz.take(np.arange(len(cloud)) % count, axis=0)
+
+    def _centre(self, cloud: np.ndarray) -> None:
+        if self.preprocessing.normalisation != "none":
+            cloud[:, :3] -= np.full(len(cloud), 1 / len(cloud), np.float32) @ cloud[:, :3]
+
+    def _moved(self, clouds: np.ndarray, rng: np.random.Generator, augment: bool) -> np.ndarray:
+        """Stretched, mirrored, scaled back to radius 1 and turned, all by one matrix for each cloud."""
+        recipe, steps = self.recipe, self.preprocessing
+        factors = np.ones((len(clouds), 3, 1), np.float32)
+        if augment:
+            factors *= (1 + recipe.stretch) ** rng.uniform(-1, 1, factors.shape)
+        if augment and recipe.mirror:
+            factors[:, int(steps.up.endswith("x"))] *= rng.choice((-1, 1), (len(clouds), 1))
+        turns = random_rotations(len(clouds), recipe.rotate, rng, steps.up).astype(np.float32)
+        if normals := steps.columns("normals"):
+            columns = clouds[..., normals.start : normals.stop]
+            columns[:] = columns @ (np.sign(factors) * turns)
+        if steps.normalisation == "unit-sphere":
             squared_radius = (np.square(clouds[..., :3]) @ np.square(factors)).max(1, keepdims=True)
             factors /= np.sqrt(np.maximum(squared_radius, 1e-12))
-        clouds[..., :3] = clouds[..., :3] @ (factors * np.eye(3, dtype=np.float32))
+        clouds[..., :3] = clouds[..., :3] @ (factors * turns)
         return clouds
-
-    def _posed(self, clouds: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return to_frame(rotate(clouds, self.recipe.rotate, rng, self.preprocessing), self.preprocessing)
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(values)).to(self.device)

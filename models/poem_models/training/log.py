@@ -5,6 +5,7 @@ import io
 from importlib.util import find_spec
 from pathlib import Path
 
+from poem_runtime import kinds
 from poem_runtime.files import write_atomically
 
 
@@ -14,7 +15,7 @@ def record(checkpoint: Path, history: list[dict[str, float]]) -> None:
     table = csv.DictWriter(text, list(history[-1]))
     table.writeheader()
     table.writerows(history)
-    write_atomically(f"{checkpoint}.csv", text.getvalue().encode())
+    write_atomically(f"{checkpoint}.csv", text.getvalue().encode(), kinds.TRAINING_LOG)
     if find_spec("tensorboard"):
         from torch.utils.tensorboard import SummaryWriter
 

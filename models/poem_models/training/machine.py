@@ -1,9 +1,6 @@
 """Where a run takes place: the device, its precision, and this process's place among those that torchrun started."""
 
-import ctypes
-import mmap
 import os
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,9 +9,6 @@ import torch
 from torch import distributed, nn
 
 from poem_runtime.errors import PoemError
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_HEAP_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -49,7 +43,6 @@ class Machine:
 def join(device_name: str | None) -> Iterator[Machine]:
     """Choose the device and, under torchrun, join the process group."""
     device = _device(device_name)
-    _keep_freed_memory()
     starts_group = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized()
     if starts_group:
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
@@ -74,19 +67,3 @@ def _device(name: str | None) -> torch.device:
         raise PoemError(f"cannot train on cuda:{number}: PyTorch finds {torch.cuda.device_count()} CUDA devices")
     torch.cuda.set_device(int(number))
     return torch.device("cuda", int(number))
-
-
-def _keep_freed_memory() -> None:
-    """By default glibc returns each large tensor to the kernel, and the next step faults it in again.
-
-    The heap is also grown at once, without touching it, so that it can be marked for huge pages.
-    """
-    if platform.libc_ver()[0] != "glibc":
-        return
-    libc = ctypes.CDLL(None)
-    for threshold in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-        libc.mallopt(threshold, 2 * _HEAP_BYTES - 1)
-    libc.valloc.restype = ctypes.c_void_p
-    heap = ctypes.c_void_p(libc.valloc(ctypes.c_size_t(_HEAP_BYTES)))
-    libc.madvise(heap, ctypes.c_size_t(_HEAP_BYTES), mmap.MADV_HUGEPAGE)
-    libc.free(heap)

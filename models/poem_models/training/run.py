@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,13 +10,18 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from poem_models.networks.base import Network
-from poem_models.networks.pointnet import PartPointNet, TNet
 from poem_models.recipe import Recipe
-from poem_models.training.batches import Batch, Batches
+from poem_models.training.averaging import Average
+from poem_models.training.batches import NO_CLASS, Batch, Batches
+from poem_models.training.confidence import calibration_for
 from poem_models.training.machine import Machine
 from poem_models.update import PoemUpdate
 from poem_runtime import metrics
 from poem_runtime.errors import PoemError
+
+_AVERAGE = "average"
+# Fewer clouds give too rough a quantile, so a small validation split is seen several times.
+_CONFIDENCE_CLOUDS = 2000
 
 
 class Objective(nn.Module):
@@ -28,15 +34,14 @@ class Objective(nn.Module):
     def forward(self, batch: Batch, taught: Tensor | None) -> Tensor:
         logits = batch.logits(self.network)
         rows = logits.flatten(0, -2)
-        loss = F.cross_entropy(rows, batch.target_for(logits).flatten(), label_smoothing=self.recipe.label_smoothing)
+        target = batch.target_for(logits).flatten()
+        loss = F.cross_entropy(rows, target.clamp(min=0), label_smoothing=self.recipe.label_smoothing, reduction="none")
         if taught is not None:
             soft_target = taught[:, : logits.shape[1]].flatten(0, -2).softmax(-1)
-            loss = loss.lerp(F.cross_entropy(rows, soft_target), self.recipe.distillation)
-        for module in self.network.modules():
-            if (penalty := getattr(module, "penalty", None)) is not None:
-                loss = loss + penalty
-                module.penalty = None  # type: ignore[assignment]
-        return loss
+            loss = loss.lerp(F.cross_entropy(rows, soft_target, reduction="none"), self.recipe.distillation)
+        if self.recipe.outliers:  # an outlier should look as much like one class as like any other
+            loss = torch.where(target == NO_CLASS, -rows.log_softmax(1).mean(1), loss)
+        return sum(self.network.take_penalties(), loss.mean())
 
 
 class Run:
@@ -46,13 +51,20 @@ class Run:
         self, network: Network, teacher: Network | None, batches: Batches, recipe: Recipe, machine: Machine
     ) -> None:
         self.network, self.teacher, self.batches, self.recipe, self.machine = network, teacher, batches, recipe, machine
+        if teacher:
+            _use_training_kernels(teacher, fixed_statistics=True)
         self.clouds = min(recipe.epoch_clouds or len(batches), len(batches))
         self.batch = min(recipe.batch, self.clouds)
         if self.batch < 2 * machine.processes:
             raise PoemError(f"batch norm needs 2 clouds in each process, but a step has {self.batch} in all")
         self.steps = self.clouds // self.batch
         self.objective = machine.replicate(Objective(network, recipe))
-        self.optimizer = torch.optim.Adam(network.parameters(), fused=True)
+        groups = [
+            {"params": [p for p in network.parameters() if (p.ndim > 1) == decays], "weight_decay": decay}
+            for decays, decay in ((True, recipe.weight_decay), (False, 0))
+        ]
+        self.optimizer = torch.optim.AdamW(groups, fused=True)
+        self.average = Average(network, math.ceil((1 - recipe.average) * recipe.epochs * self.steps))
         self.scaler = torch.amp.GradScaler(enabled=machine.precision == torch.float16)
         self.pulls = PoemUpdate(network, recipe.reconstruction, recipe.em)
         self.update = PoemUpdate(network, 0, 0) if recipe.pull_in_gradient else self.pulls
@@ -60,18 +72,20 @@ class Run:
     def epoch(self, number: int) -> Iterator[float]:
         """Train through an epoch, counted from 0, and yield each step's loss."""
         recipe, machine = self.recipe, self.machine
-        order = np.random.default_rng([recipe.seed, number]).permutation(len(self.batches))
+        order = self.batches.order(np.random.default_rng([recipe.seed, number]))
         rng = np.random.default_rng([recipe.seed, number, 1 + machine.rank])
         torch.manual_seed(int(rng.integers(2**32)))
         self.network.train()
-        self._label(recipe.labelled_points)
+        self.network.labelled = recipe.labelled_points
         self.update.steps = number * self.steps
         for step in range(self.steps):
             progress = (number + step / self.steps) / recipe.epochs
-            self._rest_transforms(progress < recipe.transforms_from)
-            self.optimizer.param_groups[0]["lr"] = recipe.rate_at(progress)
+            self.network.rest_alignments(progress < recipe.transforms_from)
+            for group in self.optimizer.param_groups:
+                group["lr"] = recipe.rate_at(progress)
             clouds = order[step * self.batch : (step + 1) * self.batch][machine.rank :: machine.processes]
-            loss = self._step(self.batches.draw(clouds, recipe.points_at(progress), rng, augment=True))
+            loss = self._step(self.batches.draw(clouds, recipe.points_at(progress), rng, augment=True, views=True))
+            self.average.note(number * self.steps + step)
             # A sign turns NaN into -1, so broken weights can hide behind a finite loss.
             if not math.isfinite(loss) or (step == self.steps - 1 and not self._weights_are_finite()):
                 raise FloatingPointError
@@ -97,55 +111,60 @@ class Run:
             self.machine.mean(torch.stack([t.sum() for t in self.network.state_dict().values()]).sum())
         )
 
-    def _rest_transforms(self, resting: bool) -> None:
-        for module in self.network.modules():
-            if isinstance(module, TNet):
-                module.resting = resting
-
-    def _label(self, points: int) -> None:
-        if isinstance(self.network, PartPointNet):
-            self.network.labelled = points
-
-    def _norms(self) -> list[nn.Module]:
-        return [module for module in self.network.modules() if hasattr(module, "running_mean")]
-
-    def _use_training_kernels(self, *, fixed_statistics: bool) -> None:
-        self.network.train()
-        self._label(0)
-        for module in self.network.modules():
-            if isinstance(module, nn.Dropout) or (fixed_statistics and hasattr(module, "running_mean")):
-                module.eval()
-
     @torch.no_grad()
-    def calibrate(self) -> None:
-        """Average the batch-norm statistics over clouds as they will be deployed: whole and not augmented."""
-        self._rest_transforms(False)
-        self._use_training_kernels(fixed_statistics=False)
+    def finish(self, held_out: Batches | None) -> None:
+        """Take the averaged weights, and fit to them the batch-norm statistics and then a classifier's confidence."""
+        self.average.adopt()
+        self.network.rest_alignments(False)
+        self._estimate_statistics()
+        description = self.network.description
+        if held_out and description and held_out.split.parts is None:
+            # CAD models stand in for scans only as the scanner would see them.
+            views = not held_out.split.scanned and bool(self.recipe.scans or self.recipe.sparse)
+            turns = min(4, math.ceil(_CONFIDENCE_CLOUDS / len(held_out)))
+            answers = [
+                pair for seed in range(turns) for pair in self._answers(held_out, self.recipe.points, views, seed)
+            ]
+            calibration = calibration_for(*(torch.cat(column) for column in zip(*answers, strict=True)))
+            self.network.description = replace(description, calibration=calibration)
+
+    def _estimate_statistics(self) -> None:
+        """Over clouds as they will be deployed: with all their points, and not distorted."""
+        _use_training_kernels(self.network, fixed_statistics=False)
+        norms = [module for module in self.network.modules() if hasattr(module, "running_mean")]
+        usual = [norm.momentum for norm in norms]
         rng = np.random.default_rng([self.recipe.seed, self.recipe.epochs])
-        order = rng.permutation(len(self.batches))[: self.recipe.calibration]
+        order = self.batches.order(rng)[: self.recipe.calibration]
         for seen in range(len(order) // self.batch):
-            for norm in self._norms():
+            for norm in norms:
                 norm.momentum = 1 / (seen + 1)  # type: ignore[assignment]
             clouds = order[seen * self.batch : (seen + 1) * self.batch]
-            self.batches.draw(clouds, self.recipe.points, rng, augment=False).logits(self.network)
-        for norm in self._norms():
-            norm.momentum = 0.1  # type: ignore[assignment]
+            self.batches.draw(clouds, self.recipe.points, rng, augment=False, views=True).logits(self.network)
+        for norm, momentum in zip(norms, usual, strict=True):
+            norm.momentum = momentum
+
+    def _answers(self, batches: Batches, points: int, views: bool, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """The logits and the targets of each batch of a split, in order."""
+        _use_training_kernels(self.network, fixed_statistics=True)
+        rng = np.random.default_rng(seed)
+        for clouds in np.array_split(np.arange(len(batches)), math.ceil(len(batches) / self.batch)):
+            batch = batches.draw(clouds, points, rng, augment=False, views=views)
+            logits = batch.logits(self.network).cpu()
+            yield logits, batch.target_for(logits).cpu()
 
     @torch.no_grad()
     def validate(self, batches: Batches, points: int) -> dict[str, float]:
-        self._use_training_kernels(fixed_statistics=True)
-        rng, split = np.random.default_rng(0), batches.split
-        predicted, truth = [], []
-        for clouds in np.array_split(np.arange(len(split)), math.ceil(len(split) / self.batch)):
-            batch = batches.draw(clouds, points, rng, augment=False)
-            logits = batch.logits(self.network).cpu()
-            predicted.append(metrics.choose_parts(logits.numpy(), split.labels[clouds], split.description.part_offsets))
-            truth.append(batch.target_for(logits).cpu().numpy())
+        split, predicted, truth, done, loss = batches.split, [], [], 0, 0.0
+        for logits, target in self._answers(batches, points, False, 0):
+            categories, done = split.labels[done : done + len(logits)], done + len(logits)
+            predicted.append(metrics.choose_parts(logits.numpy(), categories, split.description.part_offsets))
+            truth.append(target.numpy())
+            loss += F.cross_entropy(logits.flatten(0, -2), target.flatten()).item() * len(logits) / len(split)
         parts = None if split.parts is None else np.concatenate(truth)
-        return metrics.score(np.concatenate(predicted), split.labels, parts, split.description)
+        return {**metrics.score(np.concatenate(predicted), split.labels, parts, split.description), "loss": loss}
 
     def optimizer_state(self) -> dict[str, Tensor]:
-        return {
+        return {f"{name}/{_AVERAGE}": mean for name, mean in self.average.means.items()} | {
             f"{name}/{key}": value
             for name, parameter in self.network.named_parameters()
             for key, value in self.optimizer.state.get(parameter, {}).items()
@@ -155,4 +174,15 @@ class Run:
         parameters = dict(self.network.named_parameters())
         for path, value in tensors.items():
             name, key = path.split("/")
-            self.optimizer.state[parameters[name]][key] = value.to(self.machine.device)
+            if key == _AVERAGE:
+                self.average.means[name] = value.to(self.machine.device)
+            else:
+                self.optimizer.state[parameters[name]][key] = value.to(self.machine.device)
+
+
+def _use_training_kernels(network: Network, *, fixed_statistics: bool) -> None:
+    network.train()
+    network.labelled = 0
+    for module in network.modules():
+        if isinstance(module, nn.Dropout) or (fixed_statistics and hasattr(module, "running_mean")):
+            module.eval()

@@ -2,11 +2,11 @@
 
 import os
 import time
-import zlib
-from dataclasses import asdict, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from tqdm import tqdm
 
@@ -14,13 +14,15 @@ from poem_models import checkpoint
 from poem_models import data as data_sets
 from poem_models.data import Split
 from poem_models.networks.base import Network
-from poem_models.recipe import Recipe
-from poem_models.registry import create, find
-from poem_models.training import log
+from poem_models.recipe import FOR_SCANS, Recipe
+from poem_models.registry import Entry, create, find
+from poem_models.training import log, resuming, starting
 from poem_models.training.batches import Batches
 from poem_models.training.machine import join
 from poem_models.training.run import Run
+from poem_runtime import kinds
 from poem_runtime.errors import PoemError
+from poem_runtime.preparation.rotations import turn, upright
 
 PathLike = str | os.PathLike[str]
 
@@ -44,37 +46,32 @@ def train(
     """Train a built-in network, and return it on the CPU in eval mode.
 
     `settings` are the fields of `Recipe`, `options` go to `create` and `reading` to `data.load`. The checkpoint `out`
-    is replaced after each epoch. The result is the last epoch's: no score has a say in it.
+    is written after each epoch. The result is the last epoch's: no score has a say in it.
     """
     started = time.process_time()
-    recipe = Recipe(**settings)
-    find(network, task)
+    entry = find(network, task)
+    _recipe(entry, settings)  # a bad setting should show before the data is read
     path = None if out is None else Path(out)
-    earlier = _earlier_run(path, resume) if path else None
+    earlier = resuming.earlier_run(path, resume, [data, start_from, teacher]) if path else None
     with join(device) as machine, torch.random.fork_rng(devices=[]):
-        source = checkpoint.load(start_from) if start_from and not earlier else None
-        if start_from:
-            recipe = replace(recipe, transforms_from=0.0)
-        training, validation = _splits(data, task, recipe, reading or {})
+        source = checkpoint.load(start_from) if start_from else None
+        if source:
+            settings = settings | {"transforms_from": 0.0}
+        recipe, training, validation = _splits(data, task, entry, settings, reading or {}, source)
         torch.manual_seed(recipe.seed)
-        net = _new_network(network, training, binary, options or {})
-        identity = {
-            **asdict(recipe),
-            **asdict(net.spec),
-            "data": zlib.crc32(training.points.ravel().data, zlib.crc32(training.labels.ravel().data)),
-            "teacher": teacher is not None,
-        }
+        net = _new_network(network, training, binary, options or {}, source)
+        guide = starting.teacher_for(net, teacher).to(machine.device) if teacher else None
+        identity = resuming.identity(net, recipe, training, guide)
         history: list[dict[str, float]] = []
         if earlier:
-            _require_same_run(path, earlier.training.get("settings", {}), identity)
+            resuming.require_same_run(path, earlier.training.get("settings", {}), identity)
             net, history = earlier.network, earlier.training["history"]
             if len(history) == recipe.epochs:
                 return net
             started -= history[-1]["cpu_seconds"]
         elif source:
-            _copy_weights(source, net, start_from)
+            starting.copy_weights(source, net, start_from)
         net.to(machine.device)
-        guide = _teacher(teacher, net).to(machine.device) if teacher else None
         run = Run(net, guide, Batches(training, net, recipe, machine.device), recipe, machine)
         run.restore_optimizer(earlier.optimizer if earlier else {})
         leading = machine.rank == 0
@@ -94,7 +91,8 @@ def train(
                 if path and leading:
                     state = run.optimizer_state() if len(history) < recipe.epochs else None
                     log.record(path, history)
-                    checkpoint.save(net, path, training={"settings": identity, "history": history}, optimizer=state)
+                    record = {"settings": identity, "history": history}
+                    checkpoint.save(net, path, training=record, optimizer=state, replaces=kinds.UNFINISHED_RUN)
     net.zero_grad()
     return net.cpu().eval()
 
@@ -106,7 +104,7 @@ def _epoch(run: Run, epoch: int, held_out: Batches | None, bar: tqdm) -> dict[st
         bar.update()
     last = epoch + 1 == recipe.epochs
     if last:
-        run.calibrate()
+        run.finish(held_out)
     points = recipe.points if last else recipe.points_at((epoch + 1 - 1 / run.steps) / recipe.epochs)
     scores = run.validate(held_out, points) if held_out else {}
     row = {"epoch": epoch + 1, "points": points, "loss": round(total / run.steps, 5)}
@@ -115,77 +113,54 @@ def _epoch(run: Run, epoch: int, held_out: Batches | None, bar: tqdm) -> dict[st
     return row
 
 
-def _earlier_run(path: Path, resume: bool) -> checkpoint.Checkpoint | None:
-    """The run to resume, if any. Fails now, and not after an epoch, if `path` cannot or should not be replaced."""
-    if path.is_dir():
-        raise PoemError(f"{path}: a folder; name the checkpoint file to write")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise PoemError(f"cannot write {path}: {folder} is not a writable folder")
-    if not path.exists() or not path.stat().st_size:
-        return None
-    try:
-        found = checkpoint.read(path)
-    except PoemError as error:
-        raise PoemError(f"{error}; training will not replace it") from error
-    if found.optimizer and not resume:
-        raise PoemError(f"{path} holds an unfinished run; continue it with --resume, or delete it")
-    return found if resume else None
+def _recipe(entry: Entry, settings: dict[str, Any], scanned: bool = False) -> Recipe:
+    if strangers := settings.keys() - {setting.name for setting in fields(Recipe)}:
+        raise PoemError(f"training has no setting {min(strangers)!r}")
+    return Recipe(**{**entry.recipe, **(FOR_SCANS if scanned else {}), **settings})
 
 
-def _require_same_run(path: Path | None, earlier: dict[str, Any], now: dict[str, Any]) -> None:
-    if not earlier:
-        raise PoemError(f"cannot resume {path}: it records no training run; start from its weights with --from")
-    for name, value in now.items():
-        if earlier.get(name, value) != value:
-            change = "other data" if name == "data" else f"{name.replace('_', ' ')} {earlier[name]}, not {value}"
-            raise PoemError(f"cannot resume {path}: it was trained with {change}")
+def _splits(
+    data: PathLike, task: str, entry: Entry, settings: dict[str, Any], reading: dict[str, Any], source: Network | None
+) -> tuple[Recipe, Split, Split | None]:
+    """The recipe that suits the data, the training clouds, and those that are held out."""
+    recipe = _recipe(entry, settings)
+    names = ("train", "val") if recipe.validation else ("trainval",)
+    training, *others = (data_sets.load(data, name, recipe.points, task, **reading) for name in names)
+    recipe = _recipe(entry, settings, training.scanned)
+    if others and 0 < recipe.held_out < len(others[0]):
+        order = np.random.default_rng(0).permutation(len(others[0]))
+        training = _joined(training, others[0].select(order[recipe.held_out :]))
+        others = [others[0].select(order[: recipe.held_out])]
+
+    steps = replace(training.description.preprocessing, frame=recipe.frame)
+    if recipe.scans or recipe.sparse:
+        steps = replace(steps, least_points=recipe.fewest_points)
+    if source and source.description:  # its weights know the axis that they were trained with
+        steps = replace(steps, up=source.description.preprocessing.up)
+
+    def with_steps(split: Split) -> Split:
+        up, points = split.description.preprocessing.up, split.points
+        points = points if up == steps.up else turn(points, upright(up, steps.up), steps.channels)
+        return replace(split, points=points, description=replace(split.description, preprocessing=steps))
+
+    return recipe, with_steps(training), with_steps(others[0]) if others else None
 
 
-def _splits(data: PathLike, task: str, recipe: Recipe, reading: dict[str, Any]) -> tuple[Split, Split | None]:
-    def read(name: str) -> Split:
-        split = data_sets.load(data, name, recipe.points, task, **reading)
-        steps = replace(split.description.preprocessing, frame=recipe.frame)
-        return replace(split, description=replace(split.description, preprocessing=steps))
-
-    return (read("train"), read("val")) if recipe.validation else (read("trainval"), None)
+def _joined(first: Split, second: Split) -> Split:
+    arrays = (name for name, value in vars(first).items() if isinstance(value, np.ndarray))
+    joined: dict[str, Any] = {name: np.concatenate([getattr(first, name), getattr(second, name)]) for name in arrays}
+    return replace(first, **joined)
 
 
-def _new_network(name: str, split: Split, binary: bool, options: dict[str, Any]) -> Network:
+def _new_network(name: str, split: Split, binary: bool, options: dict[str, Any], source: Network | None) -> Network:
+    """It takes the options of the network that it starts from, so that the weights fit."""
     described = split.description
+    real_sizes = find(name, described.task).for_real_sizes
+    inherited = source.spec.options if source and (source.spec.network, source.spec.binary) == (name, binary) else {}
+    defaults = {key: value for key, value in inherited.items() if key not in real_sizes}
+    if described.preprocessing.normalisation != "unit-sphere":
+        defaults |= real_sizes
     sizes = {"channels": described.preprocessing.width, "categories": len(described.categories)}
-    network = create(name, len(described.labels), described.task, binary, **sizes, **options)
+    network = create(name, len(described.labels), described.task, binary, **sizes, **(defaults | options))
     network.description = replace(described, name=f"{name}-{described.name}")
     return network
-
-
-def _labels(network: Network) -> tuple[str, ...] | None:
-    return network.description.labels if network.description else None
-
-
-def _copy_weights(source: Network, target: Network, name: PathLike | None) -> None:
-    """Copy every tensor that fits, real or 1-bit. The last layer starts afresh unless the classes are the same."""
-    if type(source) is not type(target):
-        raise PoemError(
-            f"{name} is a {source.spec.network} of another form, so {target.spec.network} cannot start from it"
-        )
-    wanted = target.state_dict()
-    fitting = {
-        key: tensor
-        for key, tensor in source.state_dict().items()
-        if key in wanted
-        and tensor.shape == wanted[key].shape
-        and (".logits." not in key or _labels(source) == _labels(target))
-    }
-    target.load_state_dict(fitting, strict=False)
-
-
-def _teacher(model: PathLike, student: Network) -> Network:
-    teacher = checkpoint.load(model)
-    for what in ("task", "channels", "categories"):
-        theirs, ours = getattr(teacher.spec, what), getattr(student.spec, what)
-        if theirs != ours:
-            raise PoemError(f"the teacher {model} has {what} {theirs}, but the data has {ours}")
-    if _labels(teacher) != _labels(student):
-        raise PoemError(f"the teacher {model} was trained on other classes than the data has")
-    return teacher
