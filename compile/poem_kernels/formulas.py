@@ -32,6 +32,9 @@ REAL_VECTORS = 4
 HOISTED_VECTORS = 16
 # Up to this width each word of a threshold gets its own code, which compares with a high cut only where there is one.
 UNROLLED_CHANNELS = 256
+# How often, roughly, an operator's expression holds its argument, and the most terms that TVM is let see at once.
+USES_OF_ARGUMENT = {"PRelu": 3, "Exp": 30, "Log": 150}
+MOST_TERMS = 100
 
 
 class Cuts(NamedTuple):
@@ -89,14 +92,27 @@ def formula(
                     for n, table in enumerate(tables)
                 ]
                 values, bounds = loaded[: len(operands)], loaded[len(operands) :]
-                for op, arguments in steps:
-                    values.append(code.let(OPERATORS[op](code, *(values[number] for number in arguments))))
+                for (op, arguments), keep in zip(steps, _keepers(code, len(operands), steps), strict=True):
+                    values.append(keep(OPERATORS[op](code, *(values[number] for number in arguments))))
                 if cuts:
                     masks.append(cuts.mask(code, values[-1], bounds, channel))
                 else:
                     code.store(target + channel * 4, values[-1])
             if cuts:
                 cuts.store(code, target, channels[0], masks)
+
+
+def _keepers(code: Builder, operands: int, steps: Sequence[Step]) -> Iterator[Callable[[Expr], Expr]]:
+    """How to hold each step's result.
+
+    TVM's code generator analyses a variable by writing out its whole value at each use, which takes time and memory
+    exponential in the length of a formula. It cannot see through a register, so a value that has grown large gets one.
+    """
+    terms = [1] * operands
+    for op, arguments in steps:
+        size = 1 + USES_OF_ARGUMENT.get(op, 1) * sum(terms[number] for number in arguments)
+        terms.append(size if size <= MOST_TERMS else 1)
+        yield code.let if size <= MOST_TERMS else lambda value: code.register(value).get()
 
 
 def threshold_around_centres(
