@@ -3,7 +3,7 @@
 from poem_models import checkpoint, pretrained
 from poem_runtime import kinds
 from poem_runtime.errors import PoemError
-from poem_runtime.files import FileName, check_output, replacing, write_atomically
+from poem_runtime.files import FileName, check_output, write_atomically
 
 
 def export_file(model: FileName, out: FileName, *, packed: bool = False) -> None:
@@ -15,9 +15,8 @@ def export_file(model: FileName, out: FileName, *, packed: bool = False) -> None
     stored = checkpoint.read(source)
     if packed:
         # A packed file may be the only copy of its model, so only the same bytes may take its place.
-        with replacing(out, kinds.NOTHING) as temporary:
-            training = None if stored.optimizer else stored.training
-            checkpoint.save(stored.network, temporary, packed=True, training=training)
+        training = None if stored.optimizer else stored.training
+        checkpoint.save(stored.network, out, packed=True, training=training, replaces=kinds.NOTHING)
     else:
         from poem_models.export import to_onnx
 

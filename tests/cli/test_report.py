@@ -90,9 +90,10 @@ def test_benches_stand_side_by_side_and_only_real_ones_get_a_speedup(timing):
     assert report.build(compiled(), [board], float_twin_ms=1)["speedup"]["measured"] is None
 
 
-def test_time_adds_a_measurement_and_the_float_twin(capsys):
+def test_time_adds_a_measurement_and_both_twins(capsys):
     (bench,) = printed(capsys, "report tiny.poem --time")["measured"]
     assert bench["speedup"] == bench["float_twin_ms"] / bench["latency_ms"]["median"]
+    assert bench["int8_speedup"] == bench["int8_twin_ms"] / bench["latency_ms"]["median"]
     assert len(bench["profile"]) == len(compiled().manifest.kernels)
 
 

@@ -74,7 +74,7 @@ def render(report: tables.Report, suffix: str = ".txt") -> str:
         return svg.draw(charts.all_charts(models)[0][1])
     if len(models) > 1:
         if suffix == ".csv":
-            return results.to_csv(comparison.csv_rows(models))
+            return results.to_csv(comparison.records(models))
         return TABLE_WRITERS[suffix](comparison.all_tables(models), comparison.title(models))
     (model,) = models
     if suffix == ".csv":

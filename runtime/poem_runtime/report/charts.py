@@ -112,7 +112,7 @@ def accuracy_against_cost(models: Sequence[Report]) -> list[Scatter]:
     dots = [
         Dot(model["title"], bench["latency_ms"]["median"], model["scores"][score], _setting(bench))
         for model, bench in comparison.runs(scored)
-        if not bench["emulated"]
+        if not bench["emulated"] and comparison.scores_at(model, bench["points"])
     ]
     cost, axis = "time", Axis.logarithmic("median milliseconds a cloud", (dot.x for dot in dots), compact)
     if not dots and len(scored) > 1:

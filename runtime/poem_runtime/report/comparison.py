@@ -31,20 +31,29 @@ def runs(models: Sequence[Report]) -> Iterator[tuple[Report, Bench]]:
     return ((model, bench) for model in models for bench in model["measured"])
 
 
+def scores_at(model: Report, points: int) -> classes.Scores:
+    """Empty unless the model was scored at this count, since fewer points are both quicker and less accurate."""
+    return model["scores"] if model["scores"] and model["scores"]["points"] == points else {}
+
+
+def _settings(model: Report) -> list[Bench]:
+    """The model's benchmarks, and an untimed one if its scores would otherwise have no row."""
+    shown = any(scores_at(model, bench["points"]) or not model["scores"] for bench in model["measured"])
+    untimed = {"target": model["target"], "points": (model["scores"] or model)["points"]}
+    return [*model["measured"], *[untimed] * (not shown)]
+
+
 def all_tables(models: Sequence[Report]) -> list[ReportTable]:
     return [accuracy_and_time(models), costs(models), *recall(models)]
 
 
 def accuracy_and_time(models: Sequence[Report]) -> ReportTable:
-    rows = []
-    for model in models:
-        scores = [percent((model["scores"] or {}).get(key)) for key in classes.OVERALL]
-        for bench in model["measured"]:
-            timings = (bench["latency_ms"]["median"], bench["float_twin_ms"], bench["int8_twin_ms"])
-            setting = [bench["target"], tables.device_name(bench), f"{bench['points']:,}", str(bench["threads"])]
-            rows.append([model["title"], *setting, *scores, *(milliseconds(ms) if ms else "" for ms in timings)])
-        if not model["measured"]:
-            rows.append([model["title"], model["target"], "not timed", f"{model['points']:,}", "", *scores, "", "", ""])
+    rows = [
+        [run["model"], run["target"], run["device"] or "not timed", f"{run['points']:,}", str(run["threads"] or "")]
+        + [percent(run[key]) for key in classes.OVERALL]
+        + [milliseconds(run[key]) if run[key] else "" for key in ("median_ms", "float_twin_ms", "int8_twin_ms")]
+        for run in records(models)
+    ]
     header = ["Model", "Target", "Device", "Points", "Threads", *classes.OVERALL.values()]
     header += ["Median time", "Float32 twin", "Int8 twin"]
     filled = [column for column in range(len(header)) if any(row[column] for row in rows)]
@@ -92,17 +101,17 @@ def recall(models: Sequence[Report]) -> list[ReportTable]:
     return [ReportTable("Recall by class", ["Class", *columns], rows)] if rows else []
 
 
-def csv_rows(models: Sequence[Report]) -> list[dict[str, Any]]:
+def records(models: Sequence[Report]) -> list[dict[str, Any]]:
     """A row for each model and benchmark, with plain numbers."""
     counts = ("flops", "bops", "artifact_bytes", "weight_bytes", "working_memory_bytes")
     return [
-        {"model": model["title"], "target": bench.get("target", model["target"])}
-        | {"device": tables.device_name(bench) if bench else None, "points": bench.get("points", model["points"])}
-        | {key: (model["scores"] or {}).get(key) for key in classes.OVERALL}
+        {"model": model["title"], "target": bench["target"]}
+        | {"device": tables.device_name(bench) if "device" in bench else None, "points": bench["points"]}
+        | {key: scores_at(model, bench["points"]).get(key) for key in classes.OVERALL}
         | {"median_ms": bench.get("latency_ms", {}).get("median")}
         | {key: bench.get(key) for key in ("threads", "emulated", "float_twin_ms", "int8_twin_ms")}
         | {key: model["counted"][key] for key in counts}
         | {f"paper_{key}": model["paper_model"][key] for key in ("flops", "bops", "memory_bits")}
         for model in models
-        for bench in model["measured"] or [{}]
+        for bench in _settings(model)
     ]
