@@ -9,10 +9,19 @@ if TYPE_CHECKING:
     from poem_runtime.artifact import Artifact
     from poem_runtime.clouds import read_cloud
     from poem_runtime.execution.model import Model, load
+    from poem_runtime.labelling import label_files
+    from poem_runtime.recordings import read_recording
 
-__all__ = ["Artifact", "Model", "PoemError", "load", "read_cloud"]
+__all__ = ["Artifact", "Model", "PoemError", "label_files", "load", "read_cloud", "read_recording"]
 
-_HOMES = {"Artifact": "artifact", "Model": "execution.model", "load": "execution.model", "read_cloud": "clouds"}
+_HOMES = {
+    "Artifact": "artifact",
+    "Model": "execution.model",
+    "label_files": "labelling",
+    "load": "execution.model",
+    "read_cloud": "clouds",
+    "read_recording": "recordings",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,9 +9,10 @@ import pytest
 import trimesh
 
 from poem_cli.main import main
-from poem_runtime import load
+from poem_runtime import label_files, load
 from poem_runtime.preparation.preprocess import normalise
-from tiny_models import CLASSES, CLASSIFIER, SEGMENTER, clouds, compiled, onnx_model
+from recorded import recording_of, records_of
+from tiny_models import CLASSES, CLASSIFIER, SEGMENTER, clouds, compiled, onnx_model, require
 
 CLOUDS = clouds(12, 96) + 3
 
@@ -61,6 +62,87 @@ def test_other_outputs(tmp_path, capsys):
     assert np.load("logits.npy").tolist() == record["logits"]
     printed(capsys, "run parts.poem scans --category 0 -o labelled")
     assert sorted(path.name for path in (tmp_path / "labelled").iterdir()) == ["a.ply", "b.ply"]
+
+
+def test_every_row_of_the_file_gets_a_label(capsys):
+    np.save("gaps.npy", np.insert(CLOUDS[0], [0, 40], np.nan, 0))
+    whole, gaps = printed(capsys, "run parts.poem scans/a.npy gaps.npy --category 0")
+    assert gaps["labels"] == np.insert(whole["labels"], [0, 40], -1).tolist()
+    printed(capsys, "run parts.poem gaps.npy --category 0 -o labels.npy")
+    assert np.load("labels.npy").tolist() == gaps["labels"]
+
+
+def test_too_few_points_are_shown_as_unknown(tmp_path, capsys):
+    np.save("few.npy", CLOUDS[0][:2])
+    (few,) = printed(capsys, "run classes.poem few.npy -o few.csv")
+    assert few["unknown"] and few["confidence"] == load("classes.poem").predict(CLOUDS[0][:2]).confidence
+    assert next(csv.DictReader((tmp_path / "few.csv").read_text().splitlines()))["unknown"] == "true"
+    assert main(["run", "classes.poem", "few.npy"]) == 0
+    assert capsys.readouterr().out.startswith(f"few.npy: unknown (best guess: {few['label']}, ")
+
+
+def test_files_of_no_known_format_are_named(tmp_path, capsys):
+    for name in ("a.rcp", "README.md", *(f"photo{number}.jpg" for number in range(10))):
+        (tmp_path / "scans" / name).touch()
+    assert main(["run", "classes.poem", "scans"]) == 0
+    out, err = capsys.readouterr()
+    assert len(out.splitlines()) == 2
+    assert "format: a.rcp, photo0.jpg" in err and "photo6.jpg, and 3 with .jpg" in err and "README" not in err
+
+
+def test_columns_settle_a_doubtful_file(capsys):
+    np.savetxt("survey.csv", np.column_stack([np.arange(1001, 1097), CLOUDS[0][:, [1, 0, 2]]]), delimiter=",")
+    assert "--columns" in printed(capsys, "run classes.poem survey.csv", status=1)[0]["error"]
+    (survey,) = printed(capsys, "run classes.poem survey.csv --columns id,y,x,z")
+    assert survey["logits"] == printed(capsys, "run classes.poem scans/a.npy")[0]["logits"]
+
+
+def test_a_recording_gives_a_result_for_each_frame(tmp_path, capsys):
+    sweeps = CLOUDS[:3].astype(np.float32)
+    sweeps[1] = np.nan
+    bag = recording_of(tmp_path, "bag", records_of(sweeps))
+    bag.write_bytes(bag.read_bytes()[:-9])
+    assert main(["run", "classes.poem", "drive.bag", "--json", "-o", "frames.csv"]) == 1
+    out, err = capsys.readouterr()
+    frames = json.loads(out)
+    assert [(frame["file"], frame["topic"], frame["frame"]) for frame in frames] == [
+        ("drive.bag", "/points", number) for number in range(3)
+    ]
+    assert frames[1]["error"] == "drive.bag frame 1: none of the 96 points is finite"
+    assert frames[2]["logits"] == load("classes.poem").predict(sweeps[2]).logits.tolist()
+    assert "3 frames of /points, recorded at 10.0 a second, read and labelled at" in err and "cut short" in err
+    rows = list(csv.DictReader((tmp_path / "frames.csv").read_text().splitlines()))
+    assert [(row["frame"], row["label"]) for row in rows] == [("0", frames[0]["label"]), ("2", frames[2]["label"])]
+
+
+def test_a_bag_in_a_folder_is_labelled_from_python(tmp_path):
+    recording_of(tmp_path / "scans", "ros2-sqlite3", records_of(CLOUDS[:2]))
+    *results, rate = label_files(load("parts.poem"), "scans", out="labelled", category=0)
+    assert [len(result.labels) for result in results] == [96] * 4 and "2 frames" in rate.message
+    names = sorted(path.name for path in (tmp_path / "labelled").iterdir())
+    assert names == ["a.ply", "b.ply", "drive_000000.ply", "drive_000001.ply"]
+
+
+def test_another_cpus_artifact_runs_under_qemu(capsys):
+    require("qemu-aarch64")
+    compiled(CLASSIFIER, "pi4").save("pi.poem")
+    (emulated,), (native,) = (printed(capsys, f"run {name}.poem scans/a.npy") for name in ("pi", "classes"))
+    assert emulated["label"] == native["label"]
+    np.testing.assert_allclose(emulated["logits"], native["logits"], atol=1e-4)
+
+
+def test_results_are_replaced_and_scans_are_not(tmp_path, capsys):
+    for _ in range(2):
+        printed(capsys, "run classes.poem scans -o labelled")
+        printed(capsys, "run classes.poem scans -o all.json")
+    scan = trimesh.PointCloud(CLOUDS[0]).export(file_type="ply")
+    (tmp_path / "scans" / "a.ply").write_bytes(scan)
+    for output in ("scans", "scans/a.ply"):
+        assert main(["run", "classes.poem", "scans/a.npy", "-o", output]) == 1
+        assert "will not be replaced" in capsys.readouterr().err
+    printed(capsys, "run classes.poem missing.ply -o all.json", status=1)
+    assert (tmp_path / "scans" / "a.ply").read_bytes() == scan
+    assert len(json.loads((tmp_path / "all.json").read_text())) == 2
 
 
 @pytest.mark.parametrize(

@@ -81,4 +81,6 @@ def test_splits_listed_in_text_files(root):
 def test_the_resampled_modelnet_keeps_its_test_clouds_apart(shared):
     path = shared / "cases" / "modelnet40_normal_resampled"
     assert [len(classes_of(path, split)) for split in ("trainval", "test")] == [20, 6]
-    assert data.load(path, points=32).description.preprocessing.up == "y"
+    heights = data.load(path, points=32).points[0, :, 2]
+    ys = np.loadtxt(path / "chair" / "chair_0011.txt", delimiter=",")[:, 1]
+    assert np.corrcoef(np.sort(heights), np.sort(ys))[0, 1] == pytest.approx(1)

@@ -67,7 +67,8 @@ def _read_archive(archive: zipfile.ZipFile, given: Columns) -> Cloud:
     if len(given.names) == 1 and given.names[0] in members:
         cloud = _from_array(load(given.names[0]), Columns())
     elif set("xyz") <= set(members):
-        cloud = _from_array(np.rec.fromarrays([load(axis) for axis in "xyz"], names="x,y,z"), Columns())
+        axes = np.stack([load(axis) for axis in "xyz"], -1)
+        cloud = _from_array(axes, Columns(3))
     else:
         key = _choose_array({key: shape for key, (shape, _, dtype) in headers.items() if dtype.names or shape[1:]})
         shape = headers[key][0]

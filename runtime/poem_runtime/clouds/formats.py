@@ -88,9 +88,13 @@ def check_signature(path: Path) -> None:
 
 def is_recording(path: Path) -> bool:
     """A bag or MCAP file, or the folder of a ROS 2 bag."""
-    if path.is_dir():
-        return (path / "metadata.yaml").is_file() and any(RECORDING_NAME.fullmatch(name) for name in os.listdir(path))
-    return bool(RECORDING_NAME.fullmatch(path.name))
+    if not path.is_dir():
+        return bool(RECORDING_NAME.fullmatch(path.name))
+    # The recorder numbers the files after their folder, and writes metadata.yaml only when it stops.
+    files = [name for name in os.listdir(path) if RECORDING_NAME.fullmatch(name)]
+    first = f"{path.resolve().name}_0"
+    has_first = any(name.startswith((f"{first}.mcap", f"{first}.db3")) for name in files)
+    return has_first or bool(files and (path / "metadata.yaml").is_file())
 
 
 def folder_contents(folder: Path) -> list[Path]:
@@ -99,7 +103,7 @@ def folder_contents(folder: Path) -> list[Path]:
     seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         seen.add(os.path.realpath(parent))
-        if "metadata.yaml" in names and is_recording(Path(parent)):
+        if any(map(RECORDING_NAME.fullmatch, names)) and is_recording(Path(parent)):
             found.append(Path(parent))
             folders.clear()
             continue

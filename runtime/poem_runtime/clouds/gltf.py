@@ -26,7 +26,9 @@ def read_gltf(path: Path) -> Cloud:
             _check_geometry(json.loads(start + file.read()))
         file.seek(0)
         try:
-            scene = (load_glb if is_binary else load_gltf)(file, resolver=FilePathResolver(path), skip_materials=True)
+            scene = (load_glb if is_binary else load_gltf)(
+                file, resolver=FilePathResolver(str(path)), skip_materials=True
+            )
         except FileNotFoundError as error:
             raise PoemError(f"its buffer {error.filename or error} is missing") from error
         except AssertionError as error:

@@ -88,8 +88,8 @@ def _read_text(file: BinaryIO, header: MetaData) -> dict[str, np.ndarray]:
     names = types.names or ()
     lines = (line.decode("latin-1") for line in file if line.lstrip()[:1] not in b"#")
     blocks = []
-    float_colors = {name for name in ("rgb", "rgba") if name in names and types[name].kind == "f"}
-    printed_as_floats = set()
+    float_colors: set[str] = {name for name in ("rgb", "rgba") if name in names and types[name].kind == "f"}
+    printed_as_floats: set[str] = set()
     while block := list(islice(lines, LINES_AT_ONCE)):
         blocks.append(parse_rows(block))
         if blocks[-1].shape[1] != len(names):
