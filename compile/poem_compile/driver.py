@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from poem_compile.cpu.program import Program
     from poem_compile.frontend import Imported
     from poem_compile.link.linking import Linked
+    from poem_kernels.builder import Library
 
 FAILED_ARTIFACT = "failed.poem"
 
@@ -40,6 +42,8 @@ def compile(
     example: Any = None,
     output: str | None = None,
     dump: str | os.PathLike[str] | None = None,
+    labels: Sequence[str] | None = None,
+    **preprocessing: Any,
 ) -> Linked:
     """Compile a PyTorch module, a checkpoint, a pretrained name, an `.onnx` file or a `ModelProto`.
 
@@ -47,11 +51,16 @@ def compile(
     With `strict`, a layer that looks binary but has to run in float is an error. `example` is an input batch for a
     module whose input cannot be guessed. `output` names the output to compile, where the graph has several. `dump`
     is a folder that gets the graph after each pass and, if the code fails its self-test, the failed artifact.
+
+    `labels` names the classes. Any other keyword is a field of `Preprocessing`, such as `points`, `normalisation`,
+    `up` or `channels`. Both take the place of what the model's own description says.
     """
     targets.find(target)
+    from poem_compile.describing import described
     from poem_compile.frontend import Imported, import_onnx
 
     imported = model if isinstance(model, Imported) else import_onnx(to_onnx(model, example), output)
+    imported = described(imported, labels, preprocessing)
     folder = None if dump is None else Path(dump)
     program = generate(imported, target, name, folder)
     unpacked = [f"{layer.name} ({layer.reason})" for layer in program.layers if layer.reason]
@@ -83,11 +92,24 @@ def to_onnx(model: Any, example: Any = None) -> ModelProto | Path:
 def generate(imported: Imported, target: str = "host", name: str | None = None, dump: Path | None = None) -> Program:
     """The kernels for each of the target's machines. `imported` is left as it was."""
     from poem_compile.cpu.backend import build
+    from poem_compile.describing import pipeline_plan
     from poem_compile.link.sources import symbol_prefix
+    from poem_kernels import pipeline
 
     prefix = symbol_prefix(name or (imported.description.name if imported.description else ""))
     graph = imported.graph.clone(allow_outer_scope_values=True)
-    return build(graph, targets.find(target).machines, prefix, dump=dump)
+    plan, scratch = pipeline_plan(imported), [0]
+
+    def add_pipeline(library: Library) -> dict[str, str]:
+        symbols, needed = pipeline.write(library, plan) if plan else ({}, 0)
+        scratch.append(needed)
+        return symbols
+
+    program = build(graph, targets.find(target).machines, prefix, additions=add_pipeline, dump=dump)
+    if plan and plan.steps.points > program.max_points:
+        raise PoemError(f"this network takes at most {program.max_points:,} points, not {plan.steps.points:,}")
+    constants = pipeline.constants_for(plan) if plan else b""
+    return replace(program, pipeline_constants=constants, pipeline_scratch=max(scratch))
 
 
 def package(program: Program, imported: Imported, target: str = "host", dump: Path | None = None) -> Linked:
@@ -130,23 +152,26 @@ def _fails_self_test(linked: Linked) -> bool:
 def _manifest(program: Program, imported: Imported, target: targets.Target) -> Manifest:
     from poem_compile.link.elf_checks import machine_code
 
-    identity = hashlib.sha256(repr((target.name, imported.description, imported.input_layout)).encode())
+    description = imported.description
+    identity = hashlib.sha256(repr((target.name, description, imported.input_layout)).encode())
     for part in (program.constants, *(code.object_file for code in program.code)):
         identity.update(part)
     return Manifest(
-        id=identity.hexdigest()[:16],
+        id=f"{_network_digest(imported)}-{identity.hexdigest()[:8]}",
         prefix=program.prefix,
         target=target.name,
         architecture=target.architecture.name,
         variants=target.variants,
-        description=imported.description,
+        description=description,
         input_layout=imported.input_layout,
         output_layout=imported.output_layout,
         input_channels=program.input_channels,
         output_channels=program.output_channels,
         output_rows=program.output_rows,
         takes_category=program.takes_category,
-        categories=len(imported.description.categories) if imported.description else imported.categories or 0,
+        categories=min(
+            filter(None, (len(description.categories) if description else 0, imported.categories)), default=0
+        ),
         max_points=program.max_points,
         arena=program.arena,
         layers=program.layers,
@@ -154,4 +179,16 @@ def _manifest(program: Program, imported: Imported, target: targets.Target) -> M
         code_bytes=sum(len(machine_code(code.object_file)) for code in program.code),
         constant_bytes=len(program.constants),
         self_test=SelfTest(0, "", 0),
+        answer=getattr(imported, "answer", "scores"),
+        has_pipeline=bool(program.code[0].additions),
     )
+
+
+def _network_digest(imported: Imported) -> str:
+    """The same for every target and C name, so that a report can gather one network's benchmarks."""
+    digest = hashlib.sha256(repr((imported.description, imported.input_layout)).encode())
+    for node in imported.graph:
+        constants = [value.const_value for value in node.inputs if value]
+        for part in (node.op_type, node.outputs[0].shape, *constants, *(a.value for a in node.attributes.values())):
+            digest.update(part.tobytes() if hasattr(part, "tobytes") else repr(part).encode())
+    return digest.hexdigest()[:12]

@@ -10,7 +10,7 @@ from poem_runtime.errors import PoemError
 from poem_runtime.format.manifest import Manifest
 
 MAGIC = b"\x89POEM\r\n\x1a"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Magic, format version, manifest size, image size, and the SHA-256 digests of the manifest and of the image.
 HEADER = struct.Struct("<8sIIQ32s32s")
 

@@ -48,3 +48,5 @@ class Program:
     max_points: int
     layers: tuple[Layer, ...]
     kernels: tuple[Kernel, ...]
+    pipeline_constants: bytes = b""  # for the input pipeline, whose functions are among the additions
+    pipeline_scratch: int = 0

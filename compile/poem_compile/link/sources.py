@@ -2,18 +2,15 @@
 
 import re
 from collections.abc import Iterable
-from itertools import accumulate
 
 import numpy as np
 
 from poem_compile.cpu.program import Program
 from poem_compile.link.toolchain import SHIM
 from poem_compile.verify.self_test import Case
-from poem_runtime import frames
 from poem_runtime.execution.cpu import HWCAP_BITS
-from poem_runtime.format.description import CHANNEL_WIDTHS, UP_AXES, Description, Preprocessing
+from poem_runtime.format.description import UP_AXES
 from poem_runtime.format.manifest import Manifest, Variant
-from poem_runtime.preparation.rotations import upright
 
 # Where each x86 feature is among the words of `read_features`: CPUID leaves 1 (ECX), 7 (EBX, ECX) and 0x80000001 (ECX).
 X86_BITS = (
@@ -44,24 +41,17 @@ def shim_files(manifest: Manifest, program: Program, case: Case) -> dict[str, by
         "constants": np.frombuffer(program.constants, np.uint8),
         "self_test_points": case.distinct_points.astype("<f4"),
         "self_test_output": case.expected.astype("<f4"),
-        "frame_places": _frame_places(manifest).astype("<f4"),
+        "pipeline": np.frombuffer(program.pipeline_constants, np.uint8),
     }
     texts = {renamed(file.name): renamed(file.read_text()) for file in SHIM.iterdir() if file.suffix in (".c", ".h")}
     texts[header_name(manifest)] = texts[header_name(manifest)].replace("/* @FACTS@ */\n", renamed(_facts(manifest)))
-    texts["program.h"] = (
-        _program_tables(manifest, program, case)
-        + _prediction_tables(manifest)
-        + "".join(_embedded(f"{manifest.prefix}_{name}", f"{name}.bin", blob) for name, blob in blobs.items())
+    texts["program.h"] = _program_tables(manifest, program, case) + "".join(
+        _embedded(f"{manifest.prefix}_{name}", f"{name}.bin", blob) for name, blob in blobs.items()
     )
     texts["facts.h"] = _runner_tables(manifest)
     return {name: text.encode() for name, text in texts.items()} | {
         f"{name}.bin": blob.tobytes() for name, blob in blobs.items()
     }
-
-
-def _frame_places(manifest: Manifest) -> np.ndarray:
-    frame = manifest.description.preprocessing.frame if manifest.description else "none"
-    return np.zeros((1, 3)) if frame == "none" else frames.samples_for(frame)
 
 
 def _facts(manifest: Manifest) -> str:
@@ -70,7 +60,7 @@ def _facts(manifest: Manifest) -> str:
         ("OUTPUT_CHANNELS", manifest.output_channels, "logits in a row of the output"),
         ("OUTPUT_ROWS", manifest.output_rows or 0, "0 if there is a row for each point"),
         ("POINTS", manifest.usual_points, "the count that prediction resamples to"),
-        ("RESAMPLES", int(bool(manifest.description or manifest.input_layout.points)), "0 if it uses every point"),
+        ("RESAMPLES", 1, "prediction always does"),
         ("MAX_POINTS", manifest.max_points, "the most that the network takes in one run"),
         ("TAKES_CATEGORY", int(manifest.takes_category), "1 if the network reads the object's category"),
         ("CATEGORIES", manifest.categories, "how many categories there are; 0 if none or unknown"),
@@ -86,6 +76,8 @@ def _program_tables(manifest: Manifest, program: Program, case: Case) -> str:
         ARENA_SHARED_PER_TILE=f"{arena.shared_per_tile}ull",
         ARENA_PRIVATE=f"{arena.private}ull",
         ARENA_PRIVATE_PER_TILE=f"{arena.private_per_tile}ull",
+        PIPELINE_SCRATCH=f"{program.pipeline_scratch}ull",
+        SCAN_UP=_string(manifest.effective_description.preprocessing.scan_up),
         SELF_TEST_POINTS=case.record.points,
         SELF_TEST_TOLERANCE=case.record.tolerance.hex(),
     )
@@ -93,10 +85,13 @@ def _program_tables(manifest: Manifest, program: Program, case: Case) -> str:
     for number, (code, variant) in enumerate(zip(program.code, manifest.variants, strict=True)):
         lines += [f'__attribute__((visibility("hidden"))) stage {symbol};' for symbol in code.symbols]
         lines.append(f"static stage *const STAGES_{number}[] = {_list(code.symbols)};")
+        steps = [code.additions[job] for job in ("prepare", "conclude") if code.additions]
+        lines += [f'__attribute__((visibility("hidden"))) step {symbol};' for symbol in steps]
         masks = _list(map(hex, _feature_masks(manifest.architecture, variant)))
-        variants.append(_list((_string(variant.schedule), masks, f"STAGES_{number}")))
+        variants.append(_list((_string(variant.schedule), masks, f"STAGES_{number}", *steps)))
     lines += [
         f"static const struct variant VARIANTS[] = {_list(variants)};",
+        f"static const char *const UP_AXES[] = {_list(map(_string, UP_AXES))};",
         f"static const bool PARALLEL[] = {_list(map(int, program.parallel))};",
     ]
     for table, names in (
@@ -107,32 +102,18 @@ def _program_tables(manifest: Manifest, program: Program, case: Case) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _prediction_tables(manifest: Manifest) -> str:
-    description = manifest.description or Description(preprocessing=Preprocessing(normalisation="none"))
-    steps = description.preprocessing
-    starts = dict(
-        zip(steps.channels, accumulate(map(CHANNEL_WIDTHS.__getitem__, steps.channels), initial=3), strict=False)
-    )
-    lines = _defines(
-        UNIT_SPHERE=int(steps.normalisation == "unit-sphere"),
-        FRAME=_string(steps.frame),
-        **{f"{channel.upper()}_AT": starts.get(channel, 0) for channel in CHANNEL_WIDTHS},
-    )
-    turns = (_list((_string(axis), _list(map(_list, upright(axis, steps.up).tolist())))) for axis in UP_AXES)
-    lines += [
-        f"static const struct {{ const char *axis; double matrix[3][3]; }} UPRIGHT[] = {_list(turns)};",
-        f"static const int32_t PART_OFFSETS[] = {_list(description.part_offsets or (0,))};",
-    ]
-    return "\n".join(lines) + "\n"
-
-
 def _runner_tables(manifest: Manifest) -> str:
     kernels = (
         _list((_string(kernel.name), _string(kernel.layer), kernel.tap.row_bytes if kernel.tap else 0))
         for kernel in manifest.kernels
     )
+    steps = manifest.effective_description.preprocessing
     lines = _defines(
-        ARTIFACT_ID=_string(manifest.id), TARGET=_string(manifest.target), ARCHITECTURE=_string(manifest.architecture)
+        ARTIFACT_ID=_string(manifest.id),
+        TARGET=_string(manifest.target),
+        ARCHITECTURE=_string(manifest.architecture),
+        NAMES_CHANNELS=int(bool(steps.channels)),
+        NORMALS_AT=steps.columns("normals").start,
     )
     table = f"static const struct {{ const char *name, *layer; int32_t tap_bytes; }} KERNELS[] = {_list(kernels)};"
     return "\n".join(["#pragma once", *lines, table, ""])

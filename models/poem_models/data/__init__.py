@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from poem_models.data import folders, hdf5, npz, shapenet, sydney
@@ -20,7 +21,7 @@ from poem_runtime.format.description import TASKS, Preprocessing, require_choice
 __all__ = ["Scans", "Split", "load", "open_scans", "reading"]
 
 SPLITS = ("train", "val", "trainval", "test")
-LAYOUTS = (npz.find, hdf5.find, shapenet.find, sydney.find, folders.find)
+LAYOUTS = (npz.find, hdf5.find, shapenet.find, sydney.find)
 
 
 def load(
@@ -93,7 +94,7 @@ def _find(path: str | os.PathLike[str], columns: int | str | None) -> Source:
         return SHAPES
     if not Path(path).exists():
         raise PoemError("no such file or folder")
-    for find in LAYOUTS:
+    for find in (*LAYOUTS, partial(folders.find, columns=columns)):
         if source := find(Path(path)):
             return source
     raise PoemError("not a data set; expected an .npz or .h5 file, or a folder of clouds for each class")

@@ -18,8 +18,8 @@ Item = tuple[int, tuple[Path, ...]]
 Reader = Callable[[Item], tuple[Cloud, np.ndarray | None]]
 
 
-def read_plain(item: Item) -> tuple[Cloud, None]:
-    return read_cloud(item[1][0]), None
+def read_plain(item: Item, columns: int | str | None = None) -> tuple[Cloud, None]:
+    return read_cloud(item[1][0], columns), None
 
 
 def from_files(

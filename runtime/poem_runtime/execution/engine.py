@@ -12,11 +12,14 @@ from numpy.typing import NDArray
 
 from poem_runtime.artifact import Artifact
 from poem_runtime.errors import PoemError
-from poem_runtime.execution import cpu
+from poem_runtime.execution import cpu, structures
 from poem_runtime.execution.library import close_library, open_library
+from poem_runtime.format.description import UP_AXES, require_choice
 
 Reals = NDArray[np.float32]
-FLOAT32 = np.dtype(np.float32)
+FLOAT32, FLOAT64, INT32 = map(np.dtype, (np.float32, np.float64, np.int32))
+BAD_COUNT = 2
+MAX_SCAN_POINTS = 2**31 - 1
 Observer = ctypes.CFUNCTYPE(None, c_void_p, c_int32, c_void_p, c_int32, c_int32, POINTER(c_int32))
 
 
@@ -55,6 +58,21 @@ def as_float32(array: NDArray[Any]) -> Reals:
         return np.array(array, FLOAT32, order="C")
 
 
+class _Context:
+    """An open context of the C API, with views of what its predictions leave behind."""
+
+    def __init__(self, handle: c_void_p, capacity: int) -> None:
+        self.handle, self.capacity = handle, capacity
+        self.cloud, self.label = structures.Cloud(), c_int32()
+        self.cloud_address, self.label_address = ctypes.addressof(self.cloud), ctypes.addressof(self.label)
+
+    def watch(self, result: structures.Result, shape: tuple[int, int]) -> None:
+        self.result = result
+        self.inputs = np.frombuffer((c_float * (shape[0] * shape[1])).from_address(result.inputs), FLOAT32).reshape(
+            shape
+        )
+
+
 class InProcess:
     """Each call borrows an idle context or opens another, so Python threads never share a workspace or wait."""
 
@@ -77,8 +95,15 @@ class InProcess:
         self._observe = function("observe", None, c_void_p, Observer, c_void_p)
         self._self_test = function("self_test", c_int32, c_void_p, POINTER(c_float))
         self._schedule = function("schedule", c_char_p, c_void_p)
-        # Contexts and their capacities in points. `pop` and `append` are atomic, so there is no lock to outlive a fork.
-        self._idle: list[tuple[c_void_p, int]] = []
+        manifest = artifact.manifest
+        if manifest.has_pipeline:
+            self._predict = function("predict", c_int32, c_void_p, c_void_p, c_int32, c_void_p, c_void_p)
+            self._last_result = function("last_result", POINTER(structures.Result), c_void_p)
+        self._input_shape = manifest.usual_points, manifest.input_channels
+        rows, channels = manifest.output_rows, manifest.output_channels
+        self._logits_shape = (rows * channels,) if rows else (manifest.usual_points, channels)
+        # `pop` and `append` are atomic, so there is no lock to outlive a fork.
+        self._idle: list[_Context] = []
         # Not at exit, when a daemon thread may still be inside the library.
         weakref.finalize(self, _release, library, self._close, self._idle).atexit = False
         self._idle.append(self._borrow(artifact.manifest.usual_points))
@@ -92,9 +117,39 @@ class InProcess:
             destination, step = _address(output), output.strides[0]
             for index, category in enumerate(categories):
                 cloud = as_float32(clouds[index])
-                status = self._run(borrowed[0], _address(cloud), len(cloud), category, destination + index * step)
+                status = self._run(borrowed.handle, _address(cloud), len(cloud), category, destination + index * step)
                 if status:
                     self._fail(status, f"cloud {index}: " if len(clouds) > 1 else "")
+        finally:
+            self._idle.append(borrowed)
+
+    def predict(
+        self, table: NDArray[Any], category: int, up: str | None, organised: bool, raw: bool
+    ) -> tuple[Reals, Reals, Any, int, float, bool]:
+        """The artifact's own pipeline, as `Predictor.compiled`. Rows of floats are read in place."""
+        if up is not None:
+            require_choice("up axis", up, UP_AXES)
+        count, dtype, (stride, step) = len(table), table.dtype, table.strides
+        if count > MAX_SCAN_POINTS:
+            raise PoemError(f"a scan has at most {MAX_SCAN_POINTS:,} points, not {count:,}")
+        if dtype not in (FLOAT32, FLOAT64) or step != dtype.itemsize or stride <= 0:
+            table = np.array(table, FLOAT32 if dtype == FLOAT32 else FLOAT64, order="C")
+            stride, step = table.strides
+        logits = np.empty(self._logits_shape, FLOAT32)
+        labels = np.empty(count, INT32) if logits.ndim == 2 else None
+        borrowed = self._borrow(1)
+        try:
+            cloud, destination = borrowed.cloud, borrowed.label_address if labels is None else _address(labels)
+            cloud.points, cloud.count, cloud.doubles, cloud.stride = _address(table), count, step == 8, stride
+            cloud.up, cloud.raw_channels, cloud.organised = up and up.encode(), raw, organised
+            if status := self._predict(
+                borrowed.handle, borrowed.cloud_address, category, destination, _address(logits)
+            ):
+                if status == BAD_COUNT:
+                    raise PoemError(f"all {count:,} points are missing returns")
+                self._fail(status)
+            result, answer = borrowed.result, borrowed.label.value if labels is None else labels
+            return logits, borrowed.inputs.copy(), answer, result.dropped, result.confidence, result.unknown > 0
         finally:
             self._idle.append(borrowed)
 
@@ -120,16 +175,19 @@ class InProcess:
             status = self._self_test(context, difference)
             return SelfTestResult(status == 0, difference.value, self._schedule(context).decode())
 
-    def _borrow(self, points: int) -> tuple[c_void_p, int]:
+    def _borrow(self, points: int) -> _Context:
         try:
             idle = self._idle.pop()
         except IndexError:
             pass
         else:
-            if idle[1] >= points:
+            if idle.capacity >= points:
                 return idle
-            self._close(idle[0])
-        return self._new_context(points, self.threads), points
+            self._close(idle.handle)
+        context = _Context(self._new_context(points, self.threads), points)
+        if self._artifact.manifest.has_pipeline:
+            context.watch(self._last_result(context.handle).contents, self._input_shape)
+        return context
 
     def _new_context(self, points: int, threads: int) -> c_void_p:
         context = c_void_p()
@@ -149,15 +207,15 @@ class InProcess:
         raise PoemError(where + self._error(status).decode())
 
 
-def _address(array: Reals) -> int:
-    """`array.ctypes` costs a microsecond or two, and the buffer protocol a third of that. It needs write access."""
+def _address(array: NDArray[Any]) -> int:
+    """The buffer protocol costs a third of `array.ctypes`, but needs a dense and writable array."""
     try:
         return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     except TypeError:
         return array.ctypes.data
 
 
-def _release(library: ctypes.CDLL, close: Any, contexts: list[tuple[c_void_p, int]]) -> None:
-    for context, _ in contexts:
-        close(context)
+def _release(library: ctypes.CDLL, close: Any, contexts: list[_Context]) -> None:
+    for context in contexts:
+        close(context.handle)
     close_library(library)

@@ -50,6 +50,9 @@ class Model:
         self._plain = manifest.input_layout == PER_POINT and manifest.output_layout.is_plain
         self._per_cloud = manifest.output_layout == PER_CLOUD
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self.manifest, self._engine)
+
     def __repr__(self) -> str:
         name = self.description.name if self.description else ""
         return f"<Model {name or self.manifest.prefix} for {self.manifest.target}, threads={self.threads}>"
@@ -76,7 +79,11 @@ class Model:
 
         `up` is the scan's upright axis. An array's columns after x, y and z are the model's channels, in its order.
         """
-        index = 0 if category is None and not self.manifest.takes_category else self._categories(category, 1)[0]
+        index = (
+            0
+            if category is None and not self.manifest.categories and not self.manifest.takes_category
+            else self._categories(category, 1)[0]
+        )
         return self.predictor.predict(cloud, index, up)
 
     @cached_property
@@ -93,6 +100,7 @@ class Model:
             manifest.output_rows is None,
             manifest.answer,
             manifest.input_layout.channels_first,
+            self._engine.predict if manifest.has_pipeline and isinstance(self._engine, InProcess) else None,
         )
 
     def trace(self, points: ArrayLike, category: Category = None) -> tuple[Reals, Trace]:

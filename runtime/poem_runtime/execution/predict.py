@@ -60,7 +60,7 @@ class Predictor:
         found = self.predict_table(
             table_of(surface, steps, self.width), category, up or cloud.up, cloud.organised, True
         )
-        found.dropped += cloud.non_finite
+        found.dropped += cloud.left_out
         if found.labels is not None and surface is not cloud:
             found.labels = found.labels[nearest_sample(cloud.points, surface.points)]
         return found

@@ -9,8 +9,6 @@ from poem_runtime.format.records import Arena, Kernel, Layer, Tap, Work
 
 Record = TypeVar("Record")
 
-DEFAULT_POINTS = 1024
-
 
 @dataclass(frozen=True)
 class Variant:
@@ -31,7 +29,7 @@ class SelfTest:
 
 @dataclass(frozen=True)
 class Manifest:
-    id: str  # a digest of the kernels, constants, target and description; benchmark results carry it
+    id: str  # a digest of the network and its description, a hyphen, and one of this build; benchmark results carry it
     prefix: str  # begins every C symbol
     target: str
     architecture: str  # "x86_64", "aarch64" or "armv7"
@@ -53,18 +51,16 @@ class Manifest:
     self_test: SelfTest
     # What the output holds: "scores" (logits), "probability" (class 1's, alone) or "class" (its number).
     answer: str = "scores"
+    has_pipeline: bool = False  # whether its `predict` is the generated one, which format 1 lacks
 
     @property
     def usual_points(self) -> int:
         """The point count that the graph fixes or the network was trained at."""
-        trained = self.description.preprocessing.points if self.description else None
-        return self.input_layout.points or trained or min(DEFAULT_POINTS, self.max_points)
+        return self.effective_description.preprocessing.points
 
     @property
     def effective_description(self) -> Description:
-        """What `predict` follows. A graph that came with no description gets the default preprocessing."""
-        found = self.description or Description(task="classify" if self.output_rows else "segment")
-        return replace(found, preprocessing=replace(found.preprocessing, points=self.usual_points))
+        return effective(self.description, self.input_layout, self.output_rows is None)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {
@@ -92,6 +88,13 @@ class Manifest:
             ),
             self_test=_record(SelfTest, stored["self_test"]),
         )
+
+
+def effective(description: Description | None, input_layout: Layout, per_point: bool) -> Description:
+    """What `predict` follows. A graph that came with no description gets the default preprocessing."""
+    found = description or Description(task="segment" if per_point else "classify")
+    points = input_layout.points or found.preprocessing.points
+    return replace(found, preprocessing=replace(found.preprocessing, points=points))
 
 
 def _record(kind: type[Record], stored: dict[str, Any], **parsed: Any) -> Record:

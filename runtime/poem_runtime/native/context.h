@@ -3,15 +3,6 @@
 
 #include "poem_model.h"
 #include "pool.h"
-#include "sort.h"
-
-/* What prediction keeps about the points that it has sampled. */
-typedef struct {
-    int32_t count;
-    int32_t *rows, *labels;
-    double (*xyz)[3];
-    keyed *order;
-} sample;
 
 struct poem_model_context {
     const struct variant *variant;
@@ -19,7 +10,8 @@ struct poem_model_context {
     int32_t max_points;
     uint8_t *arena;
     float *staged_points, *staged_output; /* for the self-test and for prediction */
-    sample sampled;
+    uint8_t *scratch;                     /* the input pipeline's */
+    poem_model_result result;
     poem_model_observer *observer;
     void *user;
     size_t mapped; /* bytes to unmap; 0 if the caller owns the workspace */

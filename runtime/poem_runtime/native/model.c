@@ -5,32 +5,35 @@
 typedef int32_t stage(const uint8_t *constants, const float *points, float *output, uint8_t *arena, int32_t count,
                       int32_t category, int32_t part, int32_t parts, void *probe);
 
+/* A function of the input pipeline, which poem_kernels.pipeline generates. */
+typedef int32_t step(const uint8_t *constants, uint8_t *scratch, const void *points, size_t stride,
+                     const poem_model_field *fields, int32_t count, int32_t up, int32_t organised, int32_t raw,
+                     int32_t category, float *inputs, const float *logits, int32_t *labels, poem_model_result *result);
+
 struct variant {
     const char *schedule;
     uint32_t features[FEATURE_WORDS];
     stage *const *stages;
+    step *prepare, *conclude;
 };
 
 #include "program.h"
 
 /* Offsets from the first multiple of 64 in the workspace, where the context itself lies. */
 typedef struct {
-    uint64_t workers, rows, labels, xyz, order, staged_points, staged_output, arena, end;
+    uint64_t workers, scratch, staged_points, staged_output, arena, end;
 } layout;
 
 static uint64_t aligned(uint64_t bytes) { return (bytes + 63) & ~(uint64_t)63; }
 
 static layout lay_out(int32_t max_points, int32_t threads) {
     int32_t largest = MAX(max_points, MAX(POEM_MODEL_POINTS, SELF_TEST_POINTS));
-    uint64_t staged = POEM_MODEL_RESAMPLES ? MAX(POEM_MODEL_POINTS, SELF_TEST_POINTS) : largest;
+    uint64_t staged = MAX(POEM_MODEL_POINTS, SELF_TEST_POINTS);
     uint64_t tiles = (largest - 1) / ARENA_TILE + 1, rows = POEM_MODEL_OUTPUT_ROWS ? POEM_MODEL_OUTPUT_ROWS : staged;
     layout at;
     at.workers = aligned(sizeof(poem_model_context));
-    at.rows = at.workers + (threads - 1) * sizeof(worker);
-    at.labels = at.rows + aligned(staged * sizeof(int32_t));
-    at.xyz = at.labels + aligned(staged * sizeof(int32_t));
-    at.order = at.xyz + aligned(staged * sizeof(double[3]));
-    at.staged_points = at.order + aligned(staged * sizeof(keyed));
+    at.scratch = at.workers + aligned((threads - 1) * sizeof(worker));
+    at.staged_points = at.scratch + aligned(PIPELINE_SCRATCH);
     at.staged_output = at.staged_points + aligned(staged * POEM_MODEL_INPUT_CHANNELS * sizeof(float));
     at.arena = at.staged_output + aligned(rows * POEM_MODEL_OUTPUT_CHANNELS * sizeof(float));
     at.end = at.arena + ARENA_SHARED + ARENA_SHARED_PER_TILE * tiles +
@@ -79,8 +82,8 @@ int poem_model_open(poem_model_context **context, int32_t max_points, int32_t th
         .arena = base + at.arena,
         .staged_points = (float *)(base + at.staged_points),
         .staged_output = (float *)(base + at.staged_output),
-        .sampled = {0, (void *)(base + at.rows), (void *)(base + at.labels), (void *)(base + at.xyz),
-                    (void *)(base + at.order)},
+        .scratch = base + at.scratch,
+        .result = {.inputs = (float *)(base + at.staged_points)},
         .mapped = mapped,
     };
     wake_pool(&(*context)->workers);
@@ -143,6 +146,39 @@ int poem_model_run(poem_model_context *context, const float *points, int32_t cou
     return POEM_MODEL_OK;
 }
 
+int poem_model_predict(poem_model_context *context, const poem_model_cloud *cloud, int32_t category, int32_t *labels,
+                       float *logits) {
+    enum { WIDTH = POEM_MODEL_INPUT_CHANNELS };
+    if (!context || !cloud || !cloud->points || !labels || WIDTH < 3) return POEM_MODEL_BAD_ARGUMENT;
+    if (bad_category(category)) return POEM_MODEL_BAD_CATEGORY;
+    if (cloud->count < 1) return POEM_MODEL_BAD_COUNT;
+    size_t size = cloud->doubles ? sizeof(double) : sizeof(float), stride = cloud->stride ?: WIDTH * size;
+    poem_model_field dense[WIDTH];
+    const poem_model_field *fields = cloud->fields ?: dense;
+    for (int32_t at = 0; at < WIDTH; at++) {
+        dense[at] = (poem_model_field){at * size, cloud->doubles ? POEM_MODEL_FLOAT64 : POEM_MODEL_FLOAT32};
+        if (fields[at].type < POEM_MODEL_INT8 || fields[at].type > POEM_MODEL_FLOAT64) return POEM_MODEL_BAD_ARGUMENT;
+    }
+    int32_t up = 0;
+    while (up < COUNT_OF(UP_AXES) && !same_text(cloud->up ?: SCAN_UP, UP_AXES[up])) up++;
+    if (up == COUNT_OF(UP_AXES) || (cloud->fields && !cloud->stride)) return POEM_MODEL_BAD_ARGUMENT;
+
+    logits = logits ?: context->staged_output;
+#define TAKE_STEP(name)                                                                                                \
+    context->variant->name(poem_model_pipeline, context->scratch, cloud->points, stride, fields, cloud->count, up,     \
+                           cloud->organised, cloud->raw_channels, category, context->staged_points, logits, labels,    \
+                           &context->result)
+    TAKE_STEP(prepare);
+    if (!context->result.points) return POEM_MODEL_BAD_COUNT;
+    run_stages(context, context->staged_points, POEM_MODEL_POINTS, category, logits);
+    TAKE_STEP(conclude);
+    return POEM_MODEL_OK;
+}
+
+const poem_model_result *poem_model_last_result(const poem_model_context *context) {
+    return context ? &context->result : NULL;
+}
+
 int poem_model_self_test(poem_model_context *context, float *difference) {
     if (!context) return POEM_MODEL_BAD_ARGUMENT;
     for (int32_t at = 0; at < SELF_TEST_POINTS * POEM_MODEL_INPUT_CHANNELS; at++)
@@ -160,8 +196,7 @@ int poem_model_self_test(poem_model_context *context, float *difference) {
 }
 
 void poem_model_observe(poem_model_context *context, poem_model_observer *observer, void *user) {
-    context->observer = observer;
-    context->user = user;
+    if (context) context->observer = observer, context->user = user;
 }
 
 /* Stages call this when they are given a probe. */
@@ -170,7 +205,7 @@ void poem_model_probe(poem_model_context *context, int32_t kernel, const void *d
     context->observer(context->user, kernel, data, first, rows, slots);
 }
 
-const char *poem_model_schedule(const poem_model_context *context) { return context->variant->schedule; }
+const char *poem_model_schedule(const poem_model_context *context) { return context ? context->variant->schedule : NULL; }
 
 const char *poem_model_label(int32_t index) { return index >= 0 && index < COUNT_OF(LABELS) ? LABELS[index] : NULL; }
 
@@ -181,7 +216,7 @@ const char *poem_model_category(int32_t index) {
 const char *poem_model_error(int status) {
     static const char *const messages[] = {
         [POEM_MODEL_OK] = "no error",
-        [POEM_MODEL_BAD_ARGUMENT] = "a pointer is null, or the thread count or up axis is out of range",
+        [POEM_MODEL_BAD_ARGUMENT] = "a pointer is null, or the thread count, up axis or a field is out of range",
         [POEM_MODEL_BAD_COUNT] = "there are no usable points, or more than the network allows",
         [POEM_MODEL_NOT_FINITE] = "the points must be finite, but hold NaN, infinity or a number too large for float32",
         [POEM_MODEL_BAD_CATEGORY] = "the category is out of range",
@@ -192,5 +227,3 @@ const char *poem_model_error(int status) {
     };
     return status >= 0 && status < COUNT_OF(messages) ? messages[status] : "unknown status";
 }
-
-#include "predict.h"

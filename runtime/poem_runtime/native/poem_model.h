@@ -24,7 +24,7 @@ extern "C" {
 /* Every function that can fail returns one of these. */
 enum {
     POEM_MODEL_OK = 0,
-    POEM_MODEL_BAD_ARGUMENT = 1,    /* a null pointer, or a thread count or up axis out of range */
+    POEM_MODEL_BAD_ARGUMENT = 1,    /* a null pointer, or a thread count, up axis or field out of range */
     POEM_MODEL_BAD_COUNT = 2,       /* no points, or more than the context or the network allows */
     POEM_MODEL_NOT_FINITE = 3,      /* NaN or infinity among the points */
     POEM_MODEL_BAD_CATEGORY = 4,    /* the category is out of range */
@@ -55,29 +55,53 @@ void poem_model_close(poem_model_context *context);
  * `category` is ignored unless POEM_MODEL_TAKES_CATEGORY. */
 int poem_model_run(poem_model_context *context, const float *points, int32_t count, int32_t category, float *output);
 
-/* A scan in its own units. Fields left at zero take their defaults. */
+/* The type of a field. These are the numbers of ROS's PointField, so its `datatype` can be passed on. */
+enum {
+    POEM_MODEL_INT8 = 1, POEM_MODEL_UINT8, POEM_MODEL_INT16, POEM_MODEL_UINT16,
+    POEM_MODEL_INT32, POEM_MODEL_UINT32, POEM_MODEL_FLOAT32, POEM_MODEL_FLOAT64
+};
+
+/* One number in a point's record, in the machine's byte order and at any alignment. */
 typedef struct {
-    const void *points; /* each point begins with POEM_MODEL_INPUT_CHANNELS numbers, x, y and z first */
+    size_t offset; /* bytes from the start of the record */
+    int32_t type;
+} poem_model_field;
+
+/* A scan in its own units, read where it lies. Members left at zero take their defaults. */
+typedef struct {
+    const void *points;
     int32_t count;
-    int32_t doubles;      /* 1 if the numbers are double, 0 if float */
-    size_t stride;        /* bytes from one point to the next; 0 if there are no gaps */
-    const char *up;       /* "x", "y", "z", "-x", "-y" or "-z"; NULL if the scan stands as the training data did */
-    int32_t raw_channels; /* 1 if colours and intensity are in a sensor's units, 0 if already scaled for the network */
+    int32_t doubles;      /* without `fields`: 1 if the numbers are double, 0 if float */
+    size_t stride;        /* bytes from one point to the next; 0 if there are no `fields` and no gaps */
+    const char *up;       /* "x", "y", "z", "-x", "-y" or "-z"; NULL for the model's usual axis */
+    int32_t raw_channels; /* for a model that records no scales: 1 to scale colours and intensity as for a file */
+    int32_t organised;    /* 1 for a sensor's grid, where every (0, 0, 0) is a missing return */
+    /* Where x, y, z and each of the model's further numbers are. NULL if they begin the record, side by side. */
+    const poem_model_field *fields;
 } poem_model_cloud;
 
-/* Label a scan of any size as `predict` does in Python: leave out non-finite points and missing returns, resample to
- * POEM_MODEL_POINTS, normalise as the training did, and run the network.
- * Unless POEM_MODEL_RESAMPLES, every usable point goes to the network unchanged, so open the context for that many.
- * `labels` receives one label or, if POEM_MODEL_OUTPUT_ROWS is 0, one for each point of the scan, with -1 for a point
- * that was left out. `logits`, if not NULL, receives the network's output for the points that it saw. */
+/* Label a scan of any size, with the very code that `predict` runs in Python. `labels` receives one label or, if
+ * POEM_MODEL_OUTPUT_ROWS is 0, one for each point of the scan, with -1 for a missing return. `logits`, if not NULL,
+ * receives the network's output for the POEM_MODEL_POINTS points that it saw. */
 int poem_model_predict(poem_model_context *context, const poem_model_cloud *cloud, int32_t category, int32_t *labels,
                        float *logits);
+
+typedef struct {
+    float confidence;    /* the label's calibrated probability; for segmentation, the mean over the points seen */
+    int32_t unknown;     /* 1 if the scan has too few points, or the confidence is too low */
+    int32_t points;      /* the distinct points that the network saw */
+    int32_t dropped;     /* missing returns */
+    const float *inputs; /* what it saw: POEM_MODEL_POINTS x POEM_MODEL_INPUT_CHANNELS */
+} poem_model_result;
+
+/* More about the context's last successful prediction. Its next call overwrites this. */
+const poem_model_result *poem_model_last_result(const poem_model_context *context);
 
 /* The name of a label or a category, in UTF-8, or NULL if it has none. */
 const char *poem_model_label(int32_t index);
 const char *poem_model_category(int32_t index);
 
-/* The kernels in use, such as "avx2" or "neon". */
+/* The kernels in use, such as "avx2" or "neon". NULL if the context is. */
 const char *poem_model_schedule(const poem_model_context *context);
 
 /* Run the stored cloud and compare with its stored answer. `difference`, if not NULL, receives the largest gap. */

@@ -68,12 +68,16 @@ def prepare(
 
 
 def upright_values(table: np.ndarray, steps: Preprocessing, up: str | None) -> np.ndarray:
-    """Doubles (width, rows), turned to the network's axis. Zero has one sign, and a channel that is missing is zero."""
+    """Doubles (width, rows), turned to the network's axis, where zero has one sign.
+
+    A channel that is missing is zero. The others are rounded to float32, as readers store them.
+    """
     sources, signs = upright_columns(up or steps.scan_up, steps, table.shape[1])
     columns = np.empty(table.shape[::-1])
     with np.errstate(invalid="ignore", over="ignore"):
         for column, source, sign in zip(columns, sources, signs, strict=True):
             np.multiply(table[:, source], sign, out=column, dtype=np.float64, casting="unsafe")
+        columns[3:] = columns[3:].astype(np.float32)
         columns += 0.0
     if len(columns) > 3:
         columns[3:][~(abs(columns[3:]) <= rules.LARGEST_VALUE)] = 0

@@ -1,5 +1,8 @@
 """The numbers that define the input pipeline. The kernels and their NumPy meaning both read them from here."""
 
+# The types that a field of a sensor's record may have. They are numbered from 1, as ROS's PointField numbers them.
+FIELD_TYPES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "float32", "float64")
+
 # A coordinate beyond this is a sensor's mark for a missing return, as NaN is. Nothing below it can overflow.
 LARGEST_VALUE = 1e30
 # Several points at (0, 0, 0) are missing returns once they are over one in this many of the points.

@@ -1,0 +1,64 @@
+"""What a graph's numbers mean: the description that came with it, and what the user adds to that."""
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+from poem_compile.frontend import Imported
+from poem_compile.ir.graph import POINTS, channels_of, rows_of
+from poem_kernels.pipeline import Plan
+from poem_runtime.errors import PoemError
+from poem_runtime.format.description import Preprocessing
+from poem_runtime.format.manifest import effective
+
+
+def described(imported: Imported, labels: Sequence[str] | None, preprocessing: dict[str, Any]) -> Imported:
+    """The graph with those class names and those fields of its preprocessing. None leaves one as it is."""
+    known = [field.name for field in fields(Preprocessing)]
+    if strangers := preprocessing.keys() - set(known):
+        raise PoemError(f"compile has no keyword {min(strangers)!r}; those of preprocessing are {', '.join(known)}")
+    changes = {name: value for name, value in preprocessing.items() if value is not None}
+    if labels is None and not changes:
+        return imported
+    plan = pipeline_plan(imported)
+    if plan is None:
+        raise PoemError("the graph takes fewer than three numbers a point, so it cannot label a scan")
+    if (fixed := imported.input_layout.points) and changes.get("points", fixed) != fixed:
+        raise PoemError(f"the graph fixes its point count at {fixed:,}, not {changes['points']:,}")
+    if "channels" in changes:
+        changes["channels"] = (
+            (changes["channels"],) if isinstance(changes["channels"], str) else tuple(changes["channels"])
+        )
+        changes.setdefault("scales", [plan.steps.scale(channel) or 1 for channel in changes["channels"]])
+    if "scales" in changes:
+        changes["scales"] = tuple(map(float, changes["scales"]))
+    description = replace(plan.description, preprocessing=replace(plan.steps, **changes))
+    if labels is not None:
+        description = replace(description, labels=_checked_labels(labels, plan))
+    return replace(imported, description=description)
+
+
+def pipeline_plan(imported: Imported) -> Plan | None:
+    """None for a graph that takes no x, y and z."""
+    output, width = imported.graph.outputs[0], channels_of(imported.graph.inputs[0])
+    if width < 3:
+        return None
+    rows = rows_of(output)[0]
+    description = effective(imported.description, imported.input_layout, rows == POINTS)
+    steps, outputs = description.preprocessing, channels_of(output) * (1 if rows == POINTS else int(rows))
+    if steps.channels and steps.width != width:
+        named = ", ".join(steps.channels)
+        raise PoemError(f"x, y, z and {named} are {steps.width} numbers a point, but the graph takes {width}")
+    answer = getattr(imported, "answer", "scores")
+    if answer == "scores" and description.part_offsets and description.part_offsets[-1] > outputs:
+        raise PoemError(f"the description has {description.part_offsets[-1]} parts, but the graph {outputs} outputs")
+    return Plan(description, width, outputs, rows == POINTS, answer)
+
+
+def _checked_labels(labels: Sequence[str], plan: Plan) -> tuple[str, ...]:
+    if isinstance(labels, str):
+        raise PoemError("labels must be a list of names, not one string")
+    names, expected = tuple(map(str, labels)), max(plan.outputs, 2)
+    if plan.answer != "class" and len(names) != expected:
+        raise PoemError(f"the graph tells {expected} classes apart, but {len(names)} names were given")
+    return names
