@@ -9,7 +9,7 @@ import numpy as np
 
 from poem_models import data
 from poem_models.data.scans import naming
-from poem_runtime import metrics
+from poem_runtime import confusion, metrics
 from poem_runtime.errors import PoemError
 from poem_runtime.execution.answers import NO_LABEL, judge
 from poem_runtime.execution.predict import Prediction, Predictor
@@ -81,7 +81,7 @@ def evaluate(
     """Score what `predict` answers for each cloud, and in segmentation for every point of it.
 
     Gives `accuracy`, `count` and the share that is `unknown`, with `class_accuracy` for a classifier, or
-    `instance_miou` and `class_miou`. An unknown cloud is scored by its best label.
+    `instance_miou` and `class_miou`, and each class's scores. An unknown cloud is scored by its best label.
     """
     runnable = runnable.at(points)
     scans = scans_for(runnable, path, split, columns)
@@ -91,15 +91,18 @@ def evaluate(
         found = _segment(runnable, scans, path, up, None if rotate == "none" else turns)
         predicted, truth, unknown = zip(*((labels, parts, one.unknown) for one, labels, parts in found), strict=True)
         scores = metrics.score(predicted, scans.labels, truth, scans.description)
+        answers, truths = np.concatenate(predicted), np.concatenate(truth)
     else:
         with data.reading(path):
             clouds = scans.prepared(steps, up, runnable.predictor.width)
         if rotate != "none":
             clouds = replace(clouds, points=rotations.turn(clouds.points, turns, steps.channels))
-        classes, unknown = _classify(runnable, clouds)
-        scores = metrics.score(classes, scans.labels, None, scans.description)
+        (answers, unknown), truths = _classify(runnable, clouds), scans.labels
+        scores = metrics.score(answers, truths, None, scans.description)
     facts = {"count": len(scans), "split": scans.name, "points": steps.points, "rotate": rotate}
-    return {**scores, "unknown": float(np.mean(unknown)), **facts}
+    names = scans.description.labels
+    by_class = confusion.by_class(confusion.tally(answers, truths, len(names)), names)
+    return {**scores, "unknown": float(np.mean(unknown)), **facts, **by_class}
 
 
 def scans_for(
@@ -181,14 +184,16 @@ def _has_names(labels: Sequence[str]) -> bool:
 
 
 def _renumber(labels: np.ndarray, names: Sequence[str], known: Sequence[str], path: object) -> np.ndarray:
-    """Labels are matched by name, so a data set may hold some of the model's classes, in any order."""
-    if not _has_names(names) and len(names) <= len(known) and not set(names) <= set(known):
-        return labels
+    """Labels are matched by name, so a data set may hold some of the model's classes, in any order.
+
+    A number that is no class's name is a position, unless the model's own names are numbers.
+    """
 
     def plain(name: str) -> str:
         return name.lstrip("0") if name.isdecimal() else name.casefold().replace(" ", "_")
 
-    positions = {plain(name): position for position, name in enumerate(known)}
+    numbers = () if all(name.isdecimal() for name in known) else map(str, range(len(known)))
+    positions = {plain(name): position for listed in (numbers, known) for position, name in enumerate(listed)}
     table = np.array([known.index(name) if name in known else positions.get(plain(name), -1) for name in names])
     if unknown := [names[label] for label in np.unique(labels) if table[label] < 0]:
         raise PoemError(f"{path}: the model was not trained on {', '.join(unknown[:5])}; see poem train --from")

@@ -107,7 +107,7 @@ def test_the_runner_labels_every_point_as_predict_does(standalone, tmp_path):
     paths, program = saved(tmp_path, scans()), standalone(SEGMENTER) / "poem-run"
     results = json.loads(call(program, "run", *paths, "--json", "--category", "LAMP").stdout)
     for path, result in zip(paths, results, strict=True):
-        assert_array_equal(result["labels"], load(compiled(SEGMENTER)).predict(read_cloud(path), "lamp").labels)
+        assert_array_equal(result["labels"], load(compiled(SEGMENTER)).predict(np.load(path), "lamp").labels)
     assert len(set(results[4]["labels"])) > 1
     assert "give --category" in call(program, "run", paths[0]).stderr
     assert "unknown category 2" in call(program, "run", paths[0], "--category", "2").stderr

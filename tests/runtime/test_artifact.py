@@ -49,7 +49,7 @@ def test_keys_from_a_later_release_are_skipped():
         (lambda data: data + b"\0", "altered"),
         (lambda data: flipped(data, 200), "checksum of its manifest"),
         (lambda data: flipped(data, -200), "checksum of its code"),
-        (lambda data: data[:8] + struct.pack("<I", 2) + data[12:], "version 2 is newer than this release's 1"),
+        (lambda data: data[:8] + struct.pack("<I", 3) + data[12:], "version 3 is newer than this release's 2"),
     ],
 )
 def test_a_damaged_file_is_refused_before_its_code_is_loaded(tmp_path, no_loading, damage, reason):

@@ -25,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the rotations")
     parser.add_argument("--points", type=int, metavar="N", help="default: the count that the model was trained at")
     parser.add_argument("--up", choices=UP_AXES, help="the data's upright axis, where its layout does not say")
+    parser.add_argument(
+        "--columns", metavar="N|NAMES", help="a point's values, where the files do not say: 6, or id,y,x,z"
+    )
     parser.add_argument("--threads", type=int, default=1, metavar="N", help="for an artifact")
     parser.add_argument("--json", action="store_true")
 
@@ -32,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from poem_cli.runnable import open_runnable
     from poem_models.evaluation import evaluate
+    from poem_runtime.report import class_tables
 
     scores = evaluate(
         open_runnable(args.model, args.threads),
@@ -41,12 +45,14 @@ def run(args: argparse.Namespace) -> None:
         seed=args.seed,
         points=args.points,
         up=args.up,
+        columns=args.columns,
     )
     if scores["split"] == "all":
         print(f"{args.data} has no test split, so every cloud is scored, any used in training too", file=sys.stderr)
     if args.json:
         print(json.dumps(scores))
         return
+    print(class_tables(scores))
     print(f"{scores['count']:,} clouds ({scores['split']}) of {scores['points']:,} points, rotation {args.rotate}")
     for key, title in SCORES.items():
         if key in scores:

@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from poem_models.data.files import Item, from_files, read_plain
 from poem_models.data.source import SPLIT_WORDS, Source, describe
-from poem_runtime.clouds import Cloud, cloud_files, read_cloud
+from poem_runtime.clouds import cloud_files
 from poem_runtime.errors import PoemError
 
 # "train.txt" and "modelnet40_test.txt": perhaps a variant, then a split.
@@ -33,15 +34,10 @@ def find(path: Path, columns: int | str | None = None) -> Source | None:
     items: dict[str, list[Item]] = {}
     for split, name, file in entries:
         items.setdefault(split, []).append((numbers[name], (root / file,)))
-
-    def read(item: Item) -> tuple[Cloud, None]:
-        return read_cloud(item[1][0], columns), None
-
     # PointNet++'s resampled release of ModelNet stands along y, though the meshes stand along z.
     up = "y" if variant.startswith("modelnet") and entries[0][2].suffix == ".txt" else "z"
-    source = from_files(
-        root, items, describe(root.resolve().name, classes, up), read_plain if columns is None else read
-    )
+    description = describe(root.resolve().name, classes, up)
+    source = from_files(root, items, description, partial(read_plain, columns=columns), settings=(columns,))
     return replace(source, named_split=SPLIT_WORDS[named_list[2].lower()]) if named_list and lists else source
 
 
