@@ -7,9 +7,9 @@ import onnx
 import pytest
 
 from foreign_networks import BiPointNet, FloatPointNet, clouds, exported, in_onnx_runtime, parsed, prepared
+from imported_graphs import assert_matches, operators, run_imported
 from poem_compile.frontend import import_onnx
 from poem_compile.ir import graph as rows
-from poem_compile.ir.reference import evaluate
 from poem_runtime.errors import PoemError
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -26,25 +26,6 @@ CONSTANTS = {
     "last": [-1],
     "pairs": [0, 0, 2, 2],
 }
-
-
-def run_imported(imported, points, categories=None):
-    batch, batched = imported.input_layout.to_rows(points, rows.channels_of(imported.graph.inputs[0]))
-    pairs = zip(batch, np.zeros(len(batch)) if categories is None else categories, strict=True)
-    return imported.output_layout.from_rows(np.stack([evaluate(imported.graph, *pair) for pair in pairs]), batched)
-
-
-def assert_matches(model, points, tolerance=2e-5):
-    imported = import_onnx(model)
-    expected = in_onnx_runtime(model, points)
-    found = run_imported(imported, points)
-    assert found.shape == expected.shape
-    np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)
-    return imported
-
-
-def operators(imported):
-    return [node.op_type for node in imported.graph]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +73,7 @@ def test_operator_matches_onnx_runtime(body):
     ("declared", "shape", "body", "kernel"),
     [
         ("[1, 4, 9]", (1, 4, 9), "c = Conv(x, k)  y = MaxPool<kernel_shape = [9]>(c)", (6, 4, 1)),
-        ("[B, 4, N]", (2, 4, 9), "c = Conv(x, k)  y = AveragePool<kernel_shape = [9], strides = [9]>(c)", (6, 4, 1)),
+        ("[B, 4, N]", (2, 4, 9), "c = AveragePool<kernel_shape = [9], strides = [9]>(x)  y = Flatten(c)", (6, 4, 1)),
         ("[2, 9, 4]", (2, 9, 4), "c = Conv(x, k)  y = GlobalMaxPool(c)", (6, 9, 1)),
         ("[B, 4, N]", (2, 4, 9), "y = Conv<group = 2>(x, k)", (6, 2, 1)),
         ("[B, 4, N, 1]", (2, 4, 9, 1), "y = Conv(x, k)", (6, 4, 1, 1)),
@@ -229,14 +210,14 @@ def test_an_output_is_chosen_by_name_or_by_being_computed_from_the_others():
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("y = Cos(x)", r"node 'y' \(Cos\) is not supported: no kernel"),
+        ("y = NonZero(x)", r"node 'y' \(NonZero\) is not supported: no kernel"),
         ("y = ReduceMean(x, at0)", "over the batch"),
         ("y = Gather<axis = 1>(x, at2)", "indices fixed during export along the points"),
         ("y = Slice(x, at0, at2, at1)", "slices along the points"),
         ("t = Transpose<perm = [0, 2, 1]>(x)  y = MatMul(x, t)", "pairs every point"),
         ("t = Transpose<perm = [0, 2, 1]>(x)  y = Flatten(t)", "would mix"),
         ("t = Transpose<perm = [0, 2, 1]>(x)  y = MaxPool<kernel_shape = [2]>(t)", "slides"),
-        ("i = Cast<to = 7>(x)  y = Cast<to = 1>(i)", r"node 'i' \(Cast\).*rounds values to int64"),
+        ("i = Cast<to = 2>(x)  y = Cast<to = 1>(i)", r"node 'i' \(Cast\).*may lie outside 0 to 255"),
         ("y = MatMul(x, w22)", "multiplies"),
         ("y = Add(x, missing)", "'missing', which no node computes"),
         ("y = Transpose<perm = [0, 7, 1]>(x)", "malformed"),

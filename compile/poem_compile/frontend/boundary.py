@@ -81,13 +81,17 @@ def category_tensor(build: GraphWriter, declared: ir.Value, batch: Outer) -> Ten
     whole = declared.dtype is not None and declared.dtype.is_integer()
     tensor = Tensor(build.inputs[1], (batch, ()), numbered((1, 1)))
     if (depth := one_hot_depth(declared)) > 1:
-        tensor = build.apply("Equal", tensor, np.arange(depth))
+        tensor, build.categories = build.apply("Equal", tensor, np.arange(depth)), depth
     sizes = fixed_sizes(declared)
     return reshaped(replace(tensor, kind="whole" if whole else "real"), [tensor.shape[0], *sizes[1:]][: len(sizes)])
 
 
 def output_of(build: GraphWriter, tensor: Tensor, given: Layout) -> tuple[ir.Value, Layout]:
     """The value that the kernels write, and how the caller gets it back in the graph's own shape."""
+    if any([factor.role for factor in factors] == ["slides"] for factors in tensor.outer):
+        raise build.sliding()
+    if 0 in tensor.shape:
+        raise Unsupported(f"the output is empty, with shape {tensor.shape}")
     tensor = build.in_order(settled(tensor, range(tensor.ndim)))
     if tensor.value.producer() is None:
         raise Unsupported("the output is a constant or the input itself, so there is nothing to compile")

@@ -1,4 +1,4 @@
-"""What a handler is given for an ONNX node, and the table that handlers enter themselves in."""
+"""What a handler is given for an ONNX node, and the tables that handlers and idioms enter themselves in."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ class OnnxCall:
     node: ir.Node
     inputs: Sequence[Tensor | NDArray[Any] | None]
     opset: int
+    result_type: ir.DataType  # of the first output
 
     def given(self, position: int) -> Tensor | NDArray[Any] | None:
         return self.inputs[position] if position < len(self.inputs) else None
@@ -61,5 +62,20 @@ def handles(*ops: str, domains: Sequence[str] = ("",)) -> Callable[[Handler], Ha
     def enter(handler: Handler) -> Handler:
         HANDLERS.update({(domain, op): handler for domain in domains for op in ops})
         return handler
+
+    return enter
+
+
+Idiom = Callable[[GraphWriter, OnnxCall], Tensor | list[Tensor] | None]
+IDIOMS: dict[str, list[Idiom]] = {}
+
+
+def idiom(*ops: str) -> Callable[[Idiom], Idiom]:
+    """An idiom is tried where a node's handler refuses it or an input is deferred. It gives None if it does not fit."""
+
+    def enter(function: Idiom) -> Idiom:
+        for op in ops:
+            IDIOMS.setdefault(op, []).append(function)
+        return function
 
     return enter

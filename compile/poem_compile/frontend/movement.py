@@ -4,11 +4,9 @@ import math
 from dataclasses import replace
 
 import numpy as np
-import onnx_ir as ir
 
 from poem_compile.frontend.calls import OnnxCall, handles
-from poem_compile.frontend.folding import sizes_array
-from poem_compile.frontend.products import contract
+from poem_compile.frontend.folding import TO_THE_END, clamped, sizes_array, slices
 from poem_compile.frontend.tensors import (
     Operand,
     Size,
@@ -26,8 +24,6 @@ from poem_compile.frontend.tensors import (
 )
 from poem_compile.frontend.writer import GraphWriter
 
-TO_THE_END = 2**31 - 1  # exporters write an open end of a slice as this or more
-
 
 @handles("Identity")
 def identity(build: GraphWriter, call: OnnxCall) -> Operand:
@@ -39,29 +35,6 @@ def dropout(build: GraphWriter, call: OnnxCall) -> Operand:
     if call.given(2) is not None and call.known(2, "training mode").any():
         raise Unsupported("it is in training mode; export the network in eval mode")
     return call.tensor()
-
-
-@handles("Cast", "CastLike")
-def cast(build: GraphWriter, call: OnnxCall) -> Operand:
-    if call.node.op_type == "Cast":
-        dtype = ir.DataType(call.attribute("to"))
-    else:
-        like = call.given(1)
-        kind = "whole" if isinstance(like, np.ndarray) and like.dtype == object else call.tensor(1).kind
-        dtype = {"real": ir.DataType.FLOAT, "whole": ir.DataType.INT64, "truth": ir.DataType.BOOL}[kind]
-    if isinstance(known := call.given(0), np.ndarray):
-        if known.dtype != object:
-            return known.astype(dtype.numpy())
-        return known if dtype.is_integer() else with_rank(lift(build.count(known.item())), known.ndim)
-    x = call.tensor()
-    if dtype == ir.DataType.BOOL:
-        return x if x.kind == "truth" else build.apply("Greater", build.apply("Abs", x), 0.0)
-    if dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
-        return replace(x, kind="real")
-    fits = x.kind == "truth" or (dtype.is_signed() and (x.kind == "whole" or build.signs.is_whole(x.value)))
-    if not (dtype.is_integer() and fits):
-        raise Unsupported(f"it rounds values to {dtype.name.lower()}; kernels compute in float32")
-    return replace(x, kind="whole")
 
 
 @handles("Shape")
@@ -82,16 +55,21 @@ def transpose(build: GraphWriter, call: OnnxCall) -> Operand:
     return transposed(x, call.attribute("perm", range(x.ndim)[::-1]))
 
 
-@handles("Reshape")
-def reshape(build: GraphWriter, call: OnnxCall) -> Operand:
-    x = call.tensor()
-    sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(call.sizes(1, "shape"))]
+def target_shape(call: OnnxCall) -> list[Size]:
+    x, sizes = call.tensor(), call.sizes(1, "shape")
+    if not call.attribute("allowzero", 0):
+        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
     if -1 in sizes:
         rest = quotient(math.prod(x.shape), -math.prod(sizes))
-        if rest is None:
-            raise Unsupported(f"shape {x.shape} does not divide into {tuple(sizes)}")
         sizes[sizes.index(-1)] = rest
-    return reshaped(x, sizes)
+    if None in sizes or math.prod(sizes) != math.prod(x.shape):
+        raise Unsupported(f"shape {x.shape} does not divide into {tuple(call.sizes(1, 'shape'))}")
+    return sizes
+
+
+@handles("Reshape")
+def reshape(build: GraphWriter, call: OnnxCall) -> Operand:
+    return reshaped(call.tensor(), target_shape(call))
 
 
 @handles("Flatten")
@@ -152,7 +130,7 @@ def pad(build: GraphWriter, call: OnnxCall) -> Operand:
     x, pads = call.tensor(), call.sizes(1, "pads")
     if any(pads) and (call.attribute("mode", "constant") != "constant" or min(pads) < 0):
         raise Unsupported("only padding with a constant is supported")
-    filling = lift(0.0) if call.given(2) is None else reshaped(call.tensor(2), [])
+    filling = lift(call.attribute("value", 0.0)) if call.given(2) is None else reshaped(call.tensor(2), [])
     axes = call.sizes(3, "axes") or range(x.ndim)
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
         sides = [expanded(filling, [*x.shape[:axis], count, *x.shape[axis:][1:]]) for count in (before, after)]
@@ -160,19 +138,18 @@ def pad(build: GraphWriter, call: OnnxCall) -> Operand:
     return x
 
 
-def sliced(x: Tensor, axis: int, part: slice) -> Tensor:
+def sliced(x: Tensor, axis: int, start: Size, end: Size, step: int = 1) -> Tensor:
     x = along_channels(x, axis, "slices")
-    return replace(x, channels=x.channels.take(np.arange(x.shape[axis])[part], axis))
+    return replace(x, channels=x.channels.take(clamped(x.shape[axis], start, end, step), axis))
 
 
 @handles("Slice")
 def slice_(build: GraphWriter, call: OnnxCall) -> Operand:
-    x, starts, ends = call.tensor(), call.sizes(1, "starts"), call.sizes(2, "ends")
-    axes, steps = call.sizes(3, "axes") or range(len(starts)), call.sizes(4, "steps") or [1] * len(starts)
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+    x = call.tensor()
+    for axis, start, end, step in slices(call):
         to_the_end = end == x.shape[axis] or (isinstance(end, int) and end >= TO_THE_END)
         if not (start == 0 and step == 1 and to_the_end):
-            x = sliced(x, axis, slice(start, end, step))
+            x = sliced(x, axis, start, end, step)
     return x
 
 
@@ -181,49 +158,4 @@ def split(build: GraphWriter, call: OnnxCall) -> list[Tensor]:
     axis, parts = call.attribute("axis", 0), len(call.node.outputs)
     x = along_channels(call.tensor(), axis, "splits")
     sizes = call.sizes(1, "split") or [-(-x.shape[axis] // parts)] * parts
-    return [sliced(x, axis, slice(end - size, end)) for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
-
-
-def one_hot_of(build: GraphWriter, numbers: Tensor, depth: int) -> Tensor:
-    return replace(build.apply("Equal", unsqueezed(numbers, [-1]), np.arange(depth)), kind="real")
-
-
-def looked_up(build: GraphWriter, table: Tensor, numbers: Tensor, axis: int) -> Tensor:
-    """The entries of a table at computed positions, such as a category's: a one-hot vector times the table."""
-    if not table.is_constant or any(table.outer):
-        raise Unsupported("it gathers at computed indices; for neighbours, use the geometry operators of poem_models")
-    chosen = one_hot_of(build, numbers, table.shape[axis])
-    if axis == 0 and np.array_equal(table.constant_values(), np.eye(table.shape[0])):
-        return chosen
-    own, entries = [f"own{place}" for place in range(numbers.ndim)], [f"table{place}" for place in range(table.ndim)]
-    return contract(build, chosen, [*own, entries[axis]], table, entries, [*entries[:axis], *own, *entries[axis + 1 :]])
-
-
-@handles("Gather")
-def gather(build: GraphWriter, call: OnnxCall) -> Operand:
-    x = call.tensor()
-    axis = call.attribute("axis", 0) % x.ndim
-    if isinstance(call.given(1), Tensor):
-        return looked_up(build, x, call.tensor(1), axis)
-    x, indices = along_channels(x, axis, "gathers at indices fixed during export"), call.known(1, "indices")
-    outer = (*x.outer[:axis], *[()] * indices.ndim, *x.outer[axis + 1 :])
-    return replace(x, outer=outer, channels=np.asarray(x.channels.take(indices, axis)))
-
-
-@handles("GatherND")
-def gather_nd(build: GraphWriter, call: OnnxCall) -> Operand:
-    numbers = call.tensor(1)
-    if call.attribute("batch_dims", 0) or numbers.shape[-1] != 1:
-        raise Unsupported("it gathers along several axes; for neighbours, use the geometry operators of poem_models")
-    return looked_up(build, call.tensor(), squeezed(numbers, [-1]), 0)
-
-
-@handles("OneHot")
-def one_hot(build: GraphWriter, call: OnnxCall) -> Operand:
-    hot = one_hot_of(build, call.tensor(), int(call.known(1, "depth").item()))
-    off, on = call.known(2, "values")
-    if (off, on) != (0, 1):
-        hot = build.apply("Where", hot, float(on), float(off))
-    order = list(range(hot.ndim - 1))
-    order.insert(call.attribute("axis", -1) % hot.ndim, hot.ndim - 1)
-    return replace(transposed(hot, order), kind=call.tensor(2).kind)
+    return [sliced(x, axis, end - size, end) for size, end in zip(sizes, np.cumsum(sizes), strict=True)]

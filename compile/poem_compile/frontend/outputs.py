@@ -1,9 +1,12 @@
-"""Choose the one output of an ONNX graph that is compiled."""
+"""Choose the one output of an ONNX graph that is compiled, and tell what it holds."""
+
+from typing import Literal
 
 import onnx_ir as ir
 
-from poem_compile.frontend.tensors import Unsupported
+from poem_compile.frontend.tensors import Kind, Unsupported
 
+Answer = Literal["scores", "class", "probability"]
 VIEWS = ("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast")
 
 
@@ -18,10 +21,19 @@ def chosen_output(graph: ir.Graph, name: str | None) -> ir.Value:
             raise Unsupported(f"it has no output {name!r}; its outputs are {names}")
         return outputs[name]
     answer = outputs.get("logits", graph.outputs[0])
-    steps = _sources_of(answer)
+    steps = sources_of(answer)
     if not all(_viewed(value) in steps for value in graph.outputs):
         raise Unsupported(f"it has the outputs {names}; choose one with --output-name, or with output= in Python")
     return answer
+
+
+def answer_of(output: ir.Value, kind: Kind) -> Answer:
+    """What an output of one channel holds: a class's number, the probability of class 1, or else its logit."""
+    node = _viewed(output).producer()
+    op = None if node is None else node.op_type
+    if kind != "real" or op in ("ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"):
+        return "class"
+    return "probability" if op == "Sigmoid" else "scores"
 
 
 def _viewed(value: ir.Value) -> ir.Value:
@@ -30,7 +42,7 @@ def _viewed(value: ir.Value) -> ir.Value:
     return value
 
 
-def _sources_of(value: ir.Value) -> set[ir.Value]:
+def sources_of(value: ir.Value) -> set[ir.Value]:
     """The value, and all that it is computed from."""
     found, waiting = {value}, [value]
     while waiting:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import permutations
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +15,8 @@ from poem_compile.frontend.tensors import (
     Tensor,
     Unsupported,
     aligned,
+    along_channels,
+    lift,
     numbered,
     reshaped,
     settled,
@@ -79,7 +82,22 @@ def _product(build: GraphWriter, x: ir.Value, matrix: ir.Value, entries: np.ndar
         return build.emit("Transform", [x, build.take(matrix, entries)], shape, outputs)
     if not np.isfinite(weights).all():
         raise Unsupported("its weights are not all finite")
+    if (scaled := _signs_and_row_scale(build, x)) is not None:
+        signs, scale = scaled
+        return build.signs.elementwise("Mul", [_product(build, signs, matrix, entries), scale])
     return build.emit("Dense", [x], shape, outputs, weights=np.ascontiguousarray(weights[entries]))
+
+
+def _signs_and_row_scale(build: GraphWriter, x: ir.Value) -> tuple[ir.Value, ir.Value] | None:
+    """XNOR-Net multiplies each row's signs by one number. (a s) W = a (s W) leaves a product that can be packed."""
+    node = x.producer()
+    if node is None or node.op_type != "Mul":
+        return None
+    for signs, scale in permutations(value for value in node.inputs if value is not None):
+        is_row_scale = rows.channels_of(scale) == 1 and scale.const_value is None
+        if is_row_scale and signs.shape == x.shape and build.signs.is_sign(signs):
+            return signs, scale
+    return None
 
 
 def _stack_labels(count: int) -> list[str]:
@@ -128,6 +146,18 @@ def conv(build: GraphWriter, call: OnnxCall) -> Operand:
     sizes = [1 if axis in spanned else size for axis, size in enumerate(x.shape[2:], 2)]
     result = reshaped(product, [x.shape[0], outputs, *sizes])
     return result if call.given(2) is None else build.apply("Add", result, per_channel(call.tensor(2), result))
+
+
+@handles("CumSum")
+def cumulative_sum(build: GraphWriter, call: OnnxCall) -> Operand:
+    axis = call.known(1, "axis").item() % call.tensor().ndim
+    x = along_channels(call.tensor(), axis, "accumulates")
+    terms = np.triu(np.ones((x.shape[axis], x.shape[axis]), np.float32), call.attribute("exclusive", 0))
+    labels = [f"axis{place}" for place in range(x.ndim)]
+    result = [*labels[:axis], "total", *labels[axis + 1 :]]
+    return contract(
+        build, x, labels, lift(terms.T if call.attribute("reverse", 0) else terms), [labels[axis], "total"], result
+    )
 
 
 @handles("Einsum")

@@ -1,4 +1,4 @@
-"""Handlers for pooling, reductions and the normalisations built on them."""
+"""Handlers for pooling and reductions."""
 
 import math
 from collections.abc import Iterable
@@ -7,11 +7,13 @@ from functools import reduce
 
 import numpy as np
 
-from poem_compile.frontend.arithmetic import negated, per_channel
+from poem_compile.frontend.arithmetic import negated
 from poem_compile.frontend.calls import OnnxCall, handles
+from poem_compile.frontend.rounding import whole_quotient
 from poem_compile.frontend.tensors import (
-    POINT_COUNT,
+    USE_GEOMETRY,
     Operand,
+    Size,
     Tensor,
     Unsupported,
     along_channels,
@@ -23,13 +25,6 @@ from poem_compile.frontend.writer import GraphWriter
 from poem_compile.ir import graph as rows
 
 
-class PointCountImplied(Exception):
-    """The graph declares any point count, but pools with a window that spans exactly `points`."""
-
-    def __init__(self, points: int) -> None:
-        self.points = points
-
-
 def reduced(build: GraphWriter, x: Tensor, axes: Iterable[int], how: str) -> Tensor:
     """The "max", "min", "sum" or "mean" over some axes, which stay with length 1."""
     axes = sorted(axis % x.ndim for axis in axes)
@@ -39,6 +34,8 @@ def reduced(build: GraphWriter, x: Tensor, axes: Iterable[int], how: str) -> Ten
     roles = {factor.role for factor in factors}
     if "batch" in roles:
         raise Unsupported("it reduces over the batch, so a cloud's answer would depend on the other clouds")
+    if "slides" in roles:
+        raise build.sliding()
     x = replace(x, outer=tuple(() if axis in axes else outer for axis, outer in enumerate(x.outer)))
     for role in ("neighbours", "rows"):
         if role in roles:
@@ -49,6 +46,8 @@ def reduced(build: GraphWriter, x: Tensor, axes: Iterable[int], how: str) -> Ten
             pooled = build.emit("Pool", [x.value], shape[:-1] or rows.CLOUD, x.channels.size, how=how)
             x = replace(x, value=pooled)
     count = math.prod(x.channels.shape[axis] for axis in axes)
+    if count == 0:
+        raise Unsupported("it reduces an empty axis")
     if count > 1:
         x = _across_channels(build, x, axes, "max" if how == "max" else "sum")
         x = build.apply("Div", x, float(count)) if how == "mean" else x
@@ -67,17 +66,43 @@ def _across_channels(build: GraphWriter, x: Tensor, axes: list[int], how: str) -
     return replace(x, value=build.join(totals), channels=numbered(kept))
 
 
-def _norm(build: GraphWriter, x: Tensor, axes: list[int], op: str) -> Tensor:
+def norm(build: GraphWriter, x: Tensor, axes: list[int], op: str) -> Tensor:
     total = reduced(build, build.apply("Abs", x) if op == "L1" else build.apply("Mul", x, x), axes, "sum")
     return build.apply("Sqrt", total) if op == "L2" else total
 
 
-@handles("ReduceMax", "ReduceMin", "ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare")
+def reduced_axes(call: OnnxCall) -> list[int]:
+    every = [] if call.attribute("noop_with_empty_axes", 0) else list(range(call.tensor().ndim))
+    return call.sizes(1, "axes") or every
+
+
+@handles(
+    *(f"Reduce{op}" for op in ("Max", "Min", "Sum", "Mean", "L1", "L2", "SumSquare", "LogSum", "LogSumExp", "Prod"))
+)
 def reduction(build: GraphWriter, call: OnnxCall) -> Operand:
-    x, op = call.tensor(), call.node.op_type.removeprefix("Reduce")
-    axes = call.sizes(1, "axes") or ([] if call.attribute("noop_with_empty_axes", 0) else list(range(x.ndim)))
-    result = _norm(build, x, axes, op) if op in ("L1", "L2", "SumSquare") else reduced(build, x, axes, op.lower())
+    x, op, axes = call.tensor(), call.node.op_type.removeprefix("Reduce"), reduced_axes(call)
+    if op in ("L1", "L2", "SumSquare"):
+        result = norm(build, x, axes, op)
+    elif op == "LogSum":
+        result = build.apply("Log", reduced(build, x, axes, "sum"))
+    elif op == "LogSumExp":
+        most = reduced(build, x, axes, "max")
+        total = reduced(build, build.apply("Exp", build.apply("Sub", x, most)), axes, "sum")
+        result = build.apply("Add", build.apply("Log", total), most)
+    elif op == "Prod":
+        result = reduce(lambda part, axis: _product_along(build, part, axis), axes, x)
+    elif op == "Mean" and x.kind != "real":
+        count = build.count(math.prod(x.shape[axis] for axis in axes))
+        result = whole_quotient(build, reduced(build, x, axes, "sum"), count)
+    else:
+        result = reduced(build, x, axes, op.lower())
     return result if call.attribute("keepdims", 1) else squeezed(result, axes)
+
+
+def _product_along(build: GraphWriter, x: Tensor, axis: int) -> Tensor:
+    x = along_channels(x, axis, "multiplies")
+    factors = [replace(x, channels=x.channels.take([place], axis)) for place in range(x.shape[axis])]
+    return reduce(lambda left, right: build.apply("Mul", left, right), factors)
 
 
 @handles("GlobalMaxPool", "GlobalAveragePool")
@@ -93,14 +118,12 @@ def spanned_axes(call: OnnxCall, x: Tensor, window: list[int]) -> list[int]:
     spanned = []
     steps = zip(window, call.attribute("strides", ones), call.attribute("dilations", ones), strict=True)
     for axis, (width, stride, dilation) in enumerate(steps, 2):
-        if x.shape[axis] == POINT_COUNT and width == stride > 1:
-            raise PointCountImplied(width)
         if width == x.shape[axis] and (dilation == 1 or width == 1) and not padded:
             spanned.append(axis)
         elif width != 1 or stride != 1 or padded:
             raise Unsupported(
                 f"its window {tuple(window)} slides over shape {x.shape}; "
-                "it must be 1 wide or span a whole axis, with no stride or padding"
+                "it must be 1 wide or span a whole axis, or be one of a chain of pools that covers every point"
             )
     return spanned
 
@@ -112,48 +135,31 @@ def pool(build: GraphWriter, call: OnnxCall) -> Operand:
     return reduced(build, x, axes, "max" if call.node.op_type == "MaxPool" else "mean")
 
 
+def position_of_best(build: GraphWriter, x: Tensor, axis: int, how: str, last: bool = False) -> Tensor:
+    """The first or last position of the "max" or "min" along an axis of channels, which stays with length 1."""
+    if x.outer[axis] and x.outer[axis][-1].role == "rows":
+        raise Unsupported(f"it looks for a position along the points, as a sampling loop does; {USE_GEOMETRY}")
+    x = along_channels(x, axis, "looks for a position")
+    positions = np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+    is_best = build.apply("Equal", x, reduced(build, x, [axis], how))
+    candidates = build.apply("Where", is_best, positions, np.array(0 if last else x.shape[axis] - 1))
+    return reduced(build, candidates, [axis], "max" if last else "min")
+
+
 @handles("ArgMax", "ArgMin")
 def arg_max(build: GraphWriter, call: OnnxCall) -> Operand:
-    axis = call.attribute("axis", 0)
-    x = along_channels(call.tensor(), axis, "looks for a position")
-    best = reduced(build, x, [axis], "max" if call.node.op_type == "ArgMax" else "min")
-    count, last = x.shape[axis], call.attribute("select_last_index", 0)
-    positions = np.arange(count).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
-    candidates = build.apply("Where", build.apply("Equal", x, best), positions, np.array(-1 if last else count))
-    result = reduced(build, candidates, [axis], "max" if last else "min")
+    axis, how = call.attribute("axis", 0), call.node.op_type.removeprefix("Arg").lower()
+    result = position_of_best(build, call.tensor(), axis, how, call.attribute("select_last_index", 0))
     return result if call.attribute("keepdims", 1) else squeezed(result, [axis])
 
 
-@handles("Softmax", "LogSoftmax")
-def softmax(build: GraphWriter, call: OnnxCall) -> Operand:
-    x = call.tensor()
-    axes = [call.attribute("axis", -1)] if call.opset >= 13 else range(call.attribute("axis", 1) % x.ndim, x.ndim)
-    shifted = build.apply("Sub", x, reduced(build, x, axes, "max"))
-    powers = build.apply("Exp", shifted)
-    total = reduced(build, powers, axes, "sum")
-    if call.node.op_type == "Softmax":
-        return build.apply("Div", powers, total)
-    return build.apply("Sub", shifted, build.apply("Log", total))
+def top_count(call: OnnxCall) -> Size:
+    return call.attribute("k") if call.opset < 10 else call.sizes(1, "k")[0]
 
 
-@handles("LayerNormalization", "InstanceNormalization")
-def standardise(build: GraphWriter, call: OnnxCall) -> Operand:
-    x, parameters = call.tensor(), [call.tensor(position) for position in (1, 2) if call.given(position) is not None]
-    if call.node.op_type == "InstanceNormalization":
-        axes, parameters = range(2, x.ndim), [per_channel(parameter, x) for parameter in parameters]
-    else:
-        axes = range(call.attribute("axis", -1) % x.ndim, x.ndim)
-    centred = build.apply("Sub", x, reduced(build, x, axes, "mean"))
-    variance = reduced(build, build.apply("Mul", centred, centred), axes, "mean")
-    deviation = build.apply("Sqrt", build.apply("Add", variance, call.attribute("epsilon", 1e-5)))
-    result = build.apply("Div", centred, deviation)
-    for op, parameter in zip(("Mul", "Add"), parameters, strict=False):
-        result = build.apply(op, result, parameter)
-    return result
-
-
-@handles("LpNormalization")
-def lp_normalization(build: GraphWriter, call: OnnxCall) -> Operand:
-    x = call.tensor()
-    length = _norm(build, x, [call.attribute("axis", -1)], f"L{call.attribute('p', 2)}")
-    return build.apply("Div", x, build.apply("Where", build.apply("Equal", length, 0.0), 1.0, length))
+@handles("TopK")
+def top_one(build: GraphWriter, call: OnnxCall) -> list[Tensor]:
+    x, axis, how = call.tensor(), call.attribute("axis", -1), "max" if call.attribute("largest", 1) else "min"
+    if top_count(call) != 1:
+        raise Unsupported(f"it sorts values that are not the distances between two sets of points; {USE_GEOMETRY}")
+    return [reduced(build, x, [axis], how), position_of_best(build, x, axis, how)]

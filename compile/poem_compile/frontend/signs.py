@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from poem_compile.frontend.knowledge import COMPARISONS, DEFINITIONS, tabulated
 from poem_compile.ir import graph as rows
-from poem_compile.ir.elementwise import ELEMENTWISE, Reals
+from poem_compile.ir.elementwise import Reals
 
-DEFINITIONS: dict[str, Callable[..., Reals]] = {**ELEMENTWISE, "Sign": np.sign}
-COMPARISONS = ("Greater", "GreaterOrEqual", "Equal")
 BELOW_AT_ABOVE = np.array([[-1], [0], [1]], np.float32)
 ZERO = np.zeros(1, np.float32)
+SWEEP = np.outer([-1, 0, 1], np.geomspace(1e-9, 1e6, 211)).astype(np.float32).ravel()
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,9 @@ class SignRecogniser:
         self._steps[value] = step
         return value
 
-    def is_whole(self, value: ir.Value) -> bool:
-        return value in self._steps and not (self._steps[value].levels % 1).any()
+    def is_sign(self, value: ir.Value) -> bool:
+        """Whether the value is a sign, perhaps times constants."""
+        return value in self._steps and _zero_of(self._steps[value].levels) is not None
 
     def _continued(self, op: str, operands: Sequence[ir.Value]) -> Step | None:
         steps = [self._steps.get(operand) for operand in operands if operand.const_value is None]
@@ -82,10 +83,11 @@ class SignRecogniser:
         return sign
 
     def _straight_through(self, difference: ir.Value, other: ir.Value) -> ir.Value | None:
-        """The sign s of x, if `difference + other` is `(c - c) + s`, or `(s - c) + c` where c is x, clipped or not.
+        """The sign s of x, if `difference + other` is `(c - c) + s`, or `(s - c) + c` for a function c of x alone.
 
         With c of the same sign as s, `s - c` is exact for 1/2 <= |c| <= 2**24, and otherwise off by at most 2**-25,
-        which the addition rounds away.
+        which the addition rounds away. That holds for x clipped, its tanh and Bi-Real's polynomial. A sweep over x
+        tells such a c from one that leaves a rounding behind.
         """
         node = difference.producer()
         if node is None or node.op_type != "Sub":
@@ -93,10 +95,14 @@ class SignRecogniser:
         first, second = node.inputs
         sign = other if first is second else first
         step = None if sign is None else self._steps.get(sign)
-        if step is None or sign is not step.sign or second is None or second.shape != step.left.shape:
+        if step is None or sign is None or sign is not step.sign or second is None or second.shape != sign.shape:
             return None
-        exact = first is second or (second is other and step.right is None and _clips(other, step.left))
-        return sign if exact else None
+        if first is second:
+            return sign
+        if second is not other:
+            return None
+        s, c = (tabulated(value, step.left, SWEEP) for value in (sign, other))
+        return sign if s is not None and c is not None and np.array_equal(s - c + c, s) else None
 
 
 def _started(op: str, operands: Sequence[ir.Value]) -> Step | None:
@@ -118,13 +124,3 @@ def _zero_of(levels: Reals) -> int | None:
     if not (np.array_equal(below, -above) and above.all() and np.isfinite(above).all()):
         return None
     return next((zero for zero in (-1, 0, 1) if np.array_equal(at, zero * above)), None)
-
-
-def _clips(value: ir.Value | None, original: ir.Value) -> bool:
-    """Whether the value is the original, or that clipped to a range around 0."""
-    node = None if value is None or value is original else value.producer()
-    if node is None or node.op_type not in ("Max", "Min") or node.inputs[1] is None:
-        return value is original
-    bound = rows.constant_of(node.inputs[1])
-    keeps_sign = bound is not None and (bound <= 0 if node.op_type == "Max" else bound >= 0).all()
-    return bool(keeps_sign) and _clips(node.inputs[0], original)

@@ -7,7 +7,7 @@ the channels. `Tensor.channels` has one dimension for each axis and holds the va
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -24,15 +24,41 @@ Kind = Literal["real", "whole", "truth"]
 LARGEST_CONSTANT = 1 << 27
 
 
+USE_GEOMETRY = "for sampling and neighbours, call poem_models.replace_geometry(net) or use poem_models.geometry"
+Meaning = TypeVar("Meaning")
+
+
 class Unsupported(Exception):
     """What a node does that the row graph cannot express. The importer adds the node's name."""
+
+    def __init__(self, cause: str, placed: bool = False) -> None:
+        super().__init__(cause)
+        self.placed = placed
+
+    def at(self, node: str) -> "Unsupported":
+        return self if self.placed else Unsupported(f"{node} is not supported: {self}", placed=True)
+
+
+class Deferred(ir.Value):
+    """Stands for what no table holds, such as all distances between points, until an idiom makes a table of it.
+
+    Any other use raises `refusal`. If it is `movable`, its tensor's axes say what they hold, and may be rearranged.
+    """
+
+    def __init__(self, meaning: object, refusal: Unsupported, movable: bool) -> None:
+        super().__init__(shape=ir.Shape([*rows.CLOUD, 1]), type=ir.TensorType(rows.REAL))
+        self.meaning, self.refusal, self.movable = meaning, refusal, movable
 
 
 @dataclass(frozen=True)
 class Factor:
-    """Part of an axis. A "repeat" is a broadcast, and only its later use shows whether it is over rows or channels."""
+    """Part of an axis. A "repeat" is a broadcast, and only its later use shows whether it is over rows or channels.
 
-    role: Literal["batch", "rows", "neighbours", "repeat"]
+    "others" are the second set of rows in a table of pairs (`neighbours`). "windows" and "slides" are the steps of a
+    pool over a fixed and over any number of points (`windows`).
+    """
+
+    role: Literal["batch", "rows", "neighbours", "repeat", "others", "windows", "slides"]
     size: Size
     per_point: bool = False
 
@@ -60,6 +86,10 @@ class Tensor:
         return self.value.const_value is not None
 
     @property
+    def is_deferred(self) -> bool:
+        return isinstance(self.value, Deferred)
+
+    @property
     def uses_each_channel_once(self) -> bool:
         return np.array_equal(np.sort(self.channels, axis=None), np.arange(rows.channels_of(self.value)))
 
@@ -70,6 +100,12 @@ class Tensor:
 
 
 Operand = Tensor | NDArray[Any] | float
+
+
+def meaning_of(operand: object, kind: type[Meaning]) -> Meaning | None:
+    """What the operand stands for, if it is a deferred tensor of that kind."""
+    value = operand.value if isinstance(operand, Tensor) else None
+    return value.meaning if isinstance(value, Deferred) and isinstance(value.meaning, kind) else None
 
 
 def simplified(size: Size) -> Size:
@@ -156,14 +192,18 @@ def along_channels(tensor: Tensor, axis: int, action: str) -> Tensor:
     return tensor
 
 
+def regrouped(tensor: Tensor, shape: Sequence[Size]) -> Tensor | None:
+    return _dealt(tensor, shape) or _dealt(settled(tensor, range(tensor.ndim)), shape)
+
+
 def reshaped(tensor: Tensor, shape: Sequence[Size]) -> Tensor:
-    result = _regrouped(tensor, shape) or _regrouped(settled(tensor, range(tensor.ndim)), shape)
+    result = regrouped(tensor, shape)
     if result is None:
         raise Unsupported(f"reshaping {tensor.shape} to {tuple(shape)} would mix or split clouds, points and channels")
     return result
 
 
-def _regrouped(tensor: Tensor, shape: Sequence[Size]) -> Tensor | None:
+def _dealt(tensor: Tensor, shape: Sequence[Size]) -> Tensor | None:
     """Deal the tensor's factors and runs of channels out to new axes, in row-major order."""
     queue: list[Factor | int] = []
     for factors, extent in zip(tensor.outer, tensor.channels.shape, strict=True):
@@ -224,8 +264,7 @@ def aligned(operands: Sequence[Operand], apart: int | None = None) -> tuple[tupl
     roles = [factor.role for factors in outer for factor in factors if factor.role != "repeat"]
     if len(set(roles)) < len(roles):
         raise Unsupported(
-            "it pairs every point or cloud with every other; "
-            "for neighbour search, use the geometry operators of poem_models"
+            f"it pairs every point or cloud with every other, and not only to find the nearest; {USE_GEOMETRY}"
         )
     return tuple(outer), tensors
 

@@ -9,9 +9,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from poem_compile.frontend.signs import COMPARISONS, DEFINITIONS, SignRecogniser
+from poem_compile.frontend.knowledge import COMPARISONS, DEFINITIONS, Bounds, bounds_of_constant, bounds_of_node
+from poem_compile.frontend.signs import SignRecogniser
 from poem_compile.frontend.tensors import (
     POINT_COUNT,
+    Deferred,
     Kind,
     Operand,
     Size,
@@ -25,12 +27,18 @@ from poem_compile.frontend.tensors import (
 )
 from poem_compile.ir import graph as rows
 
+MOST_CATEGORIES = 1 << 16
+
 
 class GraphWriter:
     def __init__(self, inputs: Sequence[ir.Value]) -> None:
         self.inputs = inputs
         self.name = ""  # of the layer being imported
         self.source = ""  # the ONNX tensor being computed
+        self.refusal = Unsupported("")  # why the current node's handler refused it, while idioms are tried
+        self.categories: int | None = None  # how many the graph can take, where it shows that
+        self.implied_points: int | None = None  # the span of a window that slides over any number of points
+        self._bounds = {category: Bounds(0, MOST_CATEGORIES - 1, True) for category in inputs[1:]}
         self.signs = SignRecogniser(self._emit_elementwise)
         self._nodes: list[ir.Node] = []
         self._layer_names: Counter[str] = Counter()
@@ -47,12 +55,33 @@ class GraphWriter:
     ) -> ir.Value:
         data = inputs[:1] if op == "Group" else inputs
         if any(value.dtype == rows.INDEX for value in data):
-            raise Unsupported("it computes with the indices of a neighbour search, which only Group can read")
+            raise Unsupported("it computes with the indices of a neighbour search, which may only select rows")
         given |= {"source": self.source} if op == "Sign" or dtype == rows.INDEX else {}
         given |= {"count": shape[-1]} if dtype == rows.INDEX else {}
         node = rows.make(op, inputs, shape, width, self.name, dtype, **given)
         self._nodes.append(node)
+        self._bounds[node.outputs[0]] = bounds_of_node(node, [self.bounds(value) for value in inputs])
         return node.outputs[0]
+
+    def bounds(self, value: ir.Value) -> Bounds:
+        known = rows.constant_of(value)
+        return self._bounds.get(value, Bounds()) if known is None else bounds_of_constant(known)
+
+    def bounded(self, tensor: Tensor, bounds: Bounds) -> Tensor:
+        """The tensor, noting tighter bounds on its value than its steps show."""
+        self._bounds[tensor.value] = bounds
+        return tensor
+
+    def deferred(self, meaning: object, movable: bool = True) -> Deferred:
+        return Deferred(meaning, self.refusal, movable)
+
+    def sliding(self) -> Unsupported:
+        """The refusal for a graph that keeps several windows of a pool over any number of points."""
+        span, self.implied_points = self.implied_points, None
+        return Unsupported(
+            f"it takes windows of {span} from any number of points, which leaves some points out; "
+            "use one global pool, or export with a fixed point count"
+        )
 
     def begin_layer(self) -> None:
         """Make the current name unique, since reports list products and geometry steps by name."""
@@ -116,13 +145,16 @@ class GraphWriter:
         """A size as a number to compute with."""
         if isinstance(size, int):
             return float(size)
-        times = quotient(size, POINT_COUNT)
-        if not isinstance(times, int):
+        if size.free_symbols != {POINT_COUNT}:
             raise Unsupported(f"it computes with the size {size}, so a cloud's answer would depend on its batch")
+        start = size.subs(POINT_COUNT, 0)
+        if not isinstance(times := quotient(size - start, POINT_COUNT), int):
+            raise Unsupported(f"it computes with the size {size}; export it with a fixed point count")
         x = self.take(self.inputs[0], [0])
         total = self.emit("Pool", [self._emit_elementwise("Equal", [x, x])], rows.CLOUD, 1, how="sum")
         points = Tensor(total, (), numbered(()))
-        return points if times == 1 else self.apply("Mul", points, float(times))
+        points = points if times == 1 else self.apply("Mul", points, float(times))
+        return self.apply("Add", points, float(start)) if start else points
 
     def finish(self, output: ir.Value) -> ir.Graph:
         """The graph of the nodes that the output needs."""
