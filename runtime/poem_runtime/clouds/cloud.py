@@ -1,6 +1,6 @@
 """A cloud in memory, and the steps that every reader shares. Readers raise causes; `read_cloud` adds the file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from poem_runtime.errors import PoemError
 
 MAX_POINTS = 200_000_000
 ROWS_IN_CACHE = 1 << 14
+POINTS_AT_ONCE = 1 << 17
 
 SPELLINGS = {
     "normals": ("nx ny nz", "normal_x normal_y normal_z", "normalx normaly normalz", "normals_0 normals_1 normals_2"),
@@ -17,6 +18,10 @@ SPELLINGS = {
     "intensity": ("intensity", "scalar_intensity", "reflectance", "reflectivity", "i"),
 }
 FIELD_NAMES = {channel: [spelling.split() for spelling in spellings] for channel, spellings in SPELLINGS.items()}
+# CloudCompare puts "scalar_" before these. Where a file has several, the earliest here counts.
+CLASS_FIELDS = ("label", "labels", "class", "classification", "semantic", "semantic_label", "sem_class", "class_id")
+RETURN_FIELDS = (("return_number", "number_of_returns"), ("returnnumber", "numberofreturns"))
+PER_POINT = ("points", "normals", "colors", "intensity", "extra", "classes", "returns")
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +39,8 @@ class Cloud:
     up: str | None = None  # the upright axis, where the format fixes one
     withheld: int = 0  # points left out because the file marks them as not to be used. Readers make them NaN
     kept: np.ndarray | None = None  # bool, for each row of the file: whether it is in `points`. None if all are
+    classes: np.ndarray | None = None  # (n,): the file's own class codes, in its own type
+    returns: np.ndarray | None = None  # uint8 (n, 2): which return of its pulse a point is, and how many that had
 
     def __len__(self) -> int:
         return len(self.points)
@@ -42,10 +49,14 @@ class Cloud:
     def left_out(self) -> int:
         return self.non_finite + self.withheld
 
+    @property
+    def rows(self) -> int:
+        """The rows of the file, with those that were left out."""
+        return len(self) if self.kept is None else len(self.kept)
+
     def select(self, chosen: np.ndarray) -> "Cloud":
         """The points that a mask or indices choose, without faces or their places in the file."""
-        names = ("points", "normals", "colors", "intensity", "extra")
-        arrays = {name: values[chosen] for name in names if (values := getattr(self, name)) is not None}
+        arrays = {name: values[chosen] for name in PER_POINT if (values := getattr(self, name)) is not None}
         return replace(self, faces=None, kept=None, **arrays)
 
     def per_row(self, values: np.ndarray, fill: float = -1) -> np.ndarray:
@@ -55,6 +66,17 @@ class Cloud:
         rows = np.full((len(self.kept), *values.shape[1:]), fill, values.dtype)
         rows[self.kept] = values
         return rows
+
+
+def joined(blocks: Sequence[Cloud]) -> Cloud:
+    """One cloud from blocks that have the same channels."""
+    if len(blocks) == 1:
+        return blocks[0]
+    names = [name for name in PER_POINT if getattr(blocks[0], name) is not None]
+    arrays = {name: np.concatenate([getattr(block, name) for block in blocks]) for name in names}
+    counts = {name: sum(getattr(block, name) for block in blocks) for name in ("non_finite", "withheld")}
+    masks = [np.ones(len(block), bool) if block.kept is None else block.kept for block in blocks]
+    return replace(blocks[0], **arrays, **counts, kept=np.concatenate(masks) if any(counts.values()) else None)
 
 
 def check_count(count: int, what: str = "points") -> None:
@@ -107,13 +129,27 @@ def from_fields(fields: Mapping[str, np.ndarray]) -> Cloud:
     def find(channel: str) -> list[np.ndarray] | None:
         return next(([fields[n] for n in names] for names in FIELD_NAMES[channel] if set(names) <= set(fields)), None)
 
+    def copied(column: np.ndarray) -> np.ndarray:
+        return np.array(column, column.dtype.newbyteorder("="))
+
     normals, colors, intensity = find("normals"), find("colors"), find("intensity")
+    scalars = {name.removeprefix("scalar_"): column for name, column in fields.items() if column.ndim == 1}
+    classes = next((scalars[name] for name in CLASS_FIELDS if name in scalars), None)
+    returns = next(([scalars[name] for name in names] for names in RETURN_FIELDS if set(names) <= set(scalars)), None)
     return Cloud(
         side_by_side([fields[axis] for axis in "xyz"], np.float64),
         side_by_side(normals, np.float32) if normals else None,
         to_colors(colors) if colors else None,
-        np.array(intensity[0], intensity[0].dtype.newbyteorder("=")) if intensity else None,
+        copied(intensity[0]) if intensity else None,
+        classes=None if classes is None else copied(classes),
+        returns=side_by_side(returns, np.uint8) if returns else None,
     )
+
+
+def field_blocks(fields: Mapping[str, np.ndarray]) -> Iterator[Cloud]:
+    """`from_fields` for a block of rows at a time."""
+    for first in range(0, len(fields.get("x", "x")), POINTS_AT_ONCE):
+        yield from_fields({name: column[first : first + POINTS_AT_ONCE] for name, column in fields.items()})
 
 
 def unpack_colors(fields: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -216,18 +252,27 @@ def finite_rows(values: np.ndarray) -> np.ndarray | None:
 
 def keep_finite(cloud: Cloud) -> Cloud:
     """Check a freshly read cloud, and leave out its non-finite points and the faces that touch them."""
-    if not len(cloud):
-        raise PoemError("there are no points")
     check_count(len(cloud))
     faces = cloud.faces if cloud.faces is not None and len(cloud.faces) else None
     if faces is not None and not 0 <= faces.min() <= faces.max() < len(cloud):
         raise PoemError(f"a face uses a vertex that is not among the {len(cloud):,} in the file")
-    finite = finite_rows(cloud.points)
+    found = without_gaps(replace(cloud, faces=faces))
+    check_some_kept(len(cloud), len(found), cloud.withheld)
+    return found
+
+
+def check_some_kept(rows: int, kept: int, withheld: int) -> None:
+    if not rows:
+        raise PoemError("there are no points")
+    if not kept:
+        raise PoemError(f"none of the {rows:,} points is {'finite and not withheld' if withheld else 'finite'}")
+
+
+def without_gaps(cloud: Cloud) -> Cloud:
+    """What `keep_finite` leaves, which may be nothing. The cloud's own points are overwritten."""
+    finite, faces = finite_rows(cloud.points), cloud.faces
     if finite is None:
-        return replace(cloud, faces=faces)
-    if not finite.any():
-        state = "finite and not withheld" if cloud.withheld else "finite"
-        raise PoemError(f"none of the {len(cloud):,} points is {state}")
+        return cloud
     if faces is not None:
         faces = (np.cumsum(finite) - 1)[faces[finite[faces].all(1)]]
     # Closing the gaps in place spares a second copy of the largest array.

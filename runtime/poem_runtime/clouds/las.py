@@ -1,35 +1,75 @@
 """LAS and LAZ through laspy, a block at a time."""
 
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import laspy
 import numpy as np
 
-from poem_runtime.clouds.cloud import Cloud, check_count, check_held, side_by_side, to_colors
+from poem_runtime.clouds.cloud import POINTS_AT_ONCE, Cloud, check_count, check_held, side_by_side, to_colors
 from poem_runtime.errors import PoemError
 
-POINTS_AT_ONCE = 1 << 17
 SMALLEST_HEADER = 227
 RECORD_HEADER = 54
 UNCHUNKED_COMPRESSOR = 1
 
 
 def read_las(path: Path) -> Cloud:
+    with opened(path, whole=True) as reader:
+        header = reader.header
+        arrays: dict[str, np.ndarray] = {}
+        held = withheld = 0
+        for block in records(reader):
+            columns, flagged = _columns(block, header)
+            arrays = arrays or {name: column[:0].copy() for name, column in columns.items()}
+            rows = slice(held, held + len(block))
+            held, withheld = rows.stop, withheld + flagged
+            # A compressed file's count cannot be checked beforehand, so its arrays grow as points arrive.
+            capacity = min(2 * held, header.point_count) if header.are_points_compressed else header.point_count
+            for name, array in arrays.items():
+                if held > len(array):
+                    array.resize((capacity, *array.shape[1:]), refcheck=False)
+                array[rows] = columns[name]
+        return _cloud(arrays or {"points": np.empty((0, 3))}, withheld)
+
+
+def las_blocks(path: Path) -> Iterator[Cloud]:
+    with opened(path) as reader:
+        for block in records(reader):
+            yield _cloud(*_columns(block, reader.header))
+
+
+@contextmanager
+def opened(path: Path, whole: bool = False) -> Iterator[laspy.LasReader]:
+    """A reader, once the header's claims have been checked against the file. `whole` limits the point count."""
     size = path.stat().st_size
     _check_offsets(path, size)
     try:
         with laspy.open(path, read_evlrs=False) as reader:
             header = reader.header
-            check_count(header.point_count)
+            if whole:
+                check_count(header.point_count)
             if header.are_points_compressed:
                 _check_compressor(header)
                 _check_chunk_table(path, header.offset_to_point_data, size)
             else:
                 check_held(header.point_count, (size - header.offset_to_point_data) // header.point_format.size)
-            return _read_points(reader)
+            yield reader
     except laspy.LaspyException as error:
         raise PoemError(f"not a valid LAS file ({type(error).__name__}: {error})") from error
+
+
+def records(reader: laspy.LasReader) -> Iterator[laspy.ScaleAwarePointRecord]:
+    count, held = reader.header.point_count, 0
+    try:
+        for block in reader.chunk_iterator(POINTS_AT_ONCE):
+            held += len(block)
+            yield block
+    except RuntimeError as error:
+        raise PoemError(f"truncated or damaged: the {count:,} points do not expand ({error})") from error
+    check_held(count, held)
 
 
 def _check_offsets(path: Path, size: int) -> None:
@@ -67,32 +107,24 @@ def _check_chunk_table(path: Path, first_point: int, size: int) -> None:
             check_held(int.from_bytes(file.read(4), "little"), table - first_point, "compressed chunks")
 
 
-def _read_points(reader: laspy.LasReader) -> Cloud:
-    header = reader.header
-    has_colors = "red" in header.point_format.dimension_names
-    points, colors, intensity = np.empty((0, 3)), np.empty((0, 3 * has_colors), np.uint16), np.empty(0, np.uint16)
-    held = withheld = 0
-    try:
-        for block in reader.chunk_iterator(POINTS_AT_ONCE):
-            rows = slice(held, held + len(block))
-            held = rows.stop
-            if held > len(points):
-                # A compressed file's count cannot be checked beforehand, so its arrays grow as points arrive.
-                capacity = min(2 * held, header.point_count) if header.are_points_compressed else header.point_count
-                for array in (points, colors, intensity):
-                    array.resize((capacity, *array.shape[1:]), refcheck=False)
-            for axis, name in enumerate("XYZ"):
-                points[rows, axis] = block.array[name] * header.scales[axis] + header.offsets[axis]
-            # LAS 1.0 has no flags: the whole byte is the class.
-            if header.version.minor:
-                flagged = rows.start + np.flatnonzero(np.asarray(block.withheld))
-                points[flagged] = np.nan
-                withheld += len(flagged)
-            intensity[rows] = block.array["intensity"]
-            if has_colors:
-                colors[rows] = side_by_side([block.array[name] for name in ("red", "green", "blue")], np.uint16)
-    except RuntimeError as error:
-        raise PoemError(f"truncated or damaged: the {header.point_count:,} points do not expand ({error})") from error
-    check_held(header.point_count, held)
-    as_bytes = to_colors(list(colors.T)) if has_colors else None
-    return Cloud(points, colors=as_bytes, intensity=intensity, up="z", withheld=withheld)
+def _columns(block: laspy.ScaleAwarePointRecord, header: laspy.LasHeader) -> tuple[dict[str, np.ndarray], int]:
+    """A block's arrays under their names in a cloud, and how many of its points are withheld."""
+    stored = block.array
+    points = np.empty((len(block), 3))
+    for axis, name in enumerate("XYZ"):
+        np.add(stored[name] * header.scales[axis], header.offsets[axis], out=points[:, axis])
+    columns = {"points": points, "intensity": stored["intensity"].copy()}
+    columns["returns"] = side_by_side([np.asarray(block.return_number), np.asarray(block.number_of_returns)], np.uint8)
+    if "red" in header.point_format.dimension_names:
+        columns["colors"] = side_by_side([stored[name] for name in ("red", "green", "blue")], np.uint16)
+    # LAS 1.0 has no flags: the whole byte is the class.
+    if not header.version.minor:
+        return columns | {"classes": stored["raw_classification"].copy()}, 0
+    withheld = np.flatnonzero(np.asarray(block.withheld))
+    points[withheld] = np.nan
+    return columns | {"classes": np.array(block.classification)}, len(withheld)
+
+
+def _cloud(columns: dict[str, np.ndarray], withheld: int) -> Cloud:
+    as_bytes = {"colors": to_colors(list(columns["colors"].T))} if "colors" in columns else {}
+    return Cloud(**columns | as_bytes, up="z", withheld=withheld)  # type: ignore[arg-type]

@@ -3,6 +3,7 @@
 import io
 import re
 import struct
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -15,6 +16,7 @@ from poem_runtime.clouds.cloud import (
     Cloud,
     check_count,
     check_held,
+    field_blocks,
     from_fields,
     is_whole,
     map_records,
@@ -29,6 +31,16 @@ MAX_LZF_RATIO = 88  # three bytes stand for at most 264
 
 
 def read_pcd(path: Path) -> Cloud:
+    fields, organised = _read_fields(path)
+    return replace(from_fields(fields), organised=organised)
+
+
+def pcd_blocks(path: Path) -> Iterator[Cloud]:
+    fields, organised = _read_fields(path)
+    return (replace(block, organised=organised) for block in field_blocks(fields))
+
+
+def _read_fields(path: Path) -> tuple[dict[str, np.ndarray], bool]:
     with path.open("rb") as file:
         header = _read_header(file)
         check_count(header.points)
@@ -40,7 +52,7 @@ def read_pcd(path: Path) -> Cloud:
             fields = named_fields(map_records(path, header.build_dtype(), header.points, file.tell()))
         else:
             fields = named_fields(_read_compressed(file, header, path.stat().st_size))
-    return replace(from_fields(unpack_colors(fields)), organised=header.height > 1)
+    return unpack_colors(fields), header.height > 1
 
 
 def _read_header(file: BinaryIO) -> MetaData:

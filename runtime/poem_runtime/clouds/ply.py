@@ -1,6 +1,7 @@
 """PLY, on NumPy. trimesh refuses binary files with faces of mixed size, and plyfile is under the GPL."""
 
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -13,6 +14,7 @@ from poem_runtime.clouds.cloud import (
     Cloud,
     check_count,
     check_held,
+    field_blocks,
     from_fields,
     map_records,
     named_fields,
@@ -55,6 +57,20 @@ LENGTHS = " lengths"
 
 
 def read_ply(path: Path) -> Cloud:
+    found = _read_elements(path)
+    cloud = from_fields(found["vertex"])
+    faces = found.get("face", {})
+    for name in CORNER_LISTS:
+        if name + LENGTHS in faces:
+            return replace(cloud, faces=triangulate(faces[name].astype(np.int32).ravel(), faces[name + LENGTHS]))
+    return cloud
+
+
+def ply_blocks(path: Path) -> Iterator[Cloud]:
+    return field_blocks(_read_elements(path)["vertex"])
+
+
+def _read_elements(path: Path) -> dict[str, _Columns]:
     with path.open("rb") as file:
         is_text, elements = _read_header(file)
         while elements and not (elements[-1].name in PLURALS and elements[-1].count):
@@ -62,12 +78,7 @@ def read_ply(path: Path) -> Cloud:
         found = {e.name: _read_text(file, e) if is_text else _read_binary(path, file, e) for e in elements if e.count}
     if "vertex" not in found:
         raise PoemError("there are no points")
-    cloud = from_fields(found["vertex"])
-    faces = found.get("face", {})
-    for name in CORNER_LISTS:
-        if name + LENGTHS in faces:
-            return replace(cloud, faces=triangulate(faces[name].astype(np.int32).ravel(), faces[name + LENGTHS]))
-    return cloud
+    return found
 
 
 def write_ply(path: Path, points: np.ndarray, colors: np.ndarray, labels: np.ndarray) -> None:
