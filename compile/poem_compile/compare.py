@@ -6,149 +6,132 @@ belongs to the layer that shows it, and its distance from the threshold tells ro
 """
 
 import os
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import reduce
-from itertools import zip_longest
 from operator import add
 from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
+from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from poem_compile.frontend import Imported, import_onnx
-from poem_compile.ir import graph as rows
-from poem_compile.ir.layers import count_layers, name_layers
-from poem_compile.verify.findings import OUTPUT_ROUNDING, ROUNDING, Comparison, Finding
+from poem_compile.ir.elementwise import Reals
+from poem_compile.verify.findings import OUTPUT_ROUNDING, Comparison, Finding
+from poem_compile.verify.matching import ANOTHER_MODEL, match
 from poem_compile.verify.steered import SteeredModel
-from poem_compile.verify.taps import Tapped, TappedNeighbours, TappedSigns, nearly_flips, scale_of
+from poem_compile.verify.taps import Tapped, scale_of
+from poem_compile.verify.untapped import UntappedSigns, decide_close_signs
 from poem_runtime.errors import PoemError
 from poem_runtime.execution.model import Model
-from poem_runtime.format.records import Layer, Tap
 
 __all__ = ["Comparison", "compare"]
 
-ANOTHER_MODEL = "the artifact was compiled from another model"
+Source = str | os.PathLike[str] | onnx.ModelProto
+
+USUAL_POINTS = 1024
 
 
 def compare(
-    model: Model,
-    source: str | os.PathLike[str] | onnx.ModelProto,
-    clouds: NDArray[Any],
-    categories: Sequence[int] | NDArray[Any] | None = None,
+    model: Model, source: Source, clouds: NDArray[Any], categories: Sequence[int] | NDArray[Any] | None = None
 ) -> Comparison:
-    """Compare on (clouds, points, channels), whatever the graph's own layout."""
+    """Compare on (clouds, points, channels), whatever the graph's own layout.
+
+    An artifact does not say which of a graph's outputs it computes, so it is sound if it agrees with any.
+    """
     if not len(clouds):
         raise PoemError("there are no clouds to compare on")
-    imported = import_onnx(source)
-    name_layers(imported.graph)
-    sites = _sites(model, imported)
-    reported = {site.value for site in sites}
-    signs = (node for node in imported.graph if node.op_type == "Sign" and node.outputs[0] not in reported)
-    unreported = [margin for node in signs for margin in node.inputs if margin is not None]
-    watched = [*unreported, *(value for site in sites for value in site.watched)]
-    steered = SteeredModel(imported, [site.tensor for site in sites], watched)
-
-    clear: list[list[Finding]] = []
-    doubtful: list[list[Finding]] = []
-    for number, cloud in enumerate(np.asarray(clouds, np.float32)):
-        findings = _on_cloud(model, imported, steered, sites, cloud, None if categories is None else categories[number])
-        faulty = any(finding.verdict == "fault" for finding in findings)
-        in_doubt = faulty and any(nearly_flips(steered.table(margin)) for margin in unreported)
-        (doubtful if in_doubt else clear).append(findings)
-    # A sign that no kernel reports cannot be steered, so its rounding flip looks like a fault further on. Such flips
-    # are rare: if half the clouds seem to have one, it is a fault after all.
-    if len(doubtful) >= len(clear):
-        clear, doubtful = clear + doubtful, []
-    return Comparison(len(clear), tuple(reduce(add, layer) for layer in zip(*clear, strict=True)), len(doubtful))
-
-
-def _on_cloud(
-    model: Model,
-    imported: Imported,
-    steered: SteeredModel,
-    sites: list[Tapped],
-    cloud: NDArray[Any],
-    category: int | None,
-) -> list[Finding]:
-    found, trace = model.trace(cloud, category)
-    for site in sites:
-        site.start(trace, steered.shape_of(site.value, len(cloud)))
-    # Bits that were computed before a grouping can be placed only once its index is known, which in turn may depend
-    # on earlier bits. Each run settles at least one more layer.
-    for _ in range(len(sites) + 1):
-        expected = steered.run(cloud, category or 0, {site.tensor: site.given() for site in sites})
-        if not sum(site.follow_indices(steered) for site in sites):
-            break
-    found = imported.output_layout.from_rows(found[None], False).reshape(-1)
-    if found.size != expected.size:
-        raise PoemError(f"{ANOTHER_MODEL}: this one gives {expected.size:,} numbers for a cloud, not {found.size:,}")
-    different = (found != expected) & ~(np.isnan(found) & np.isnan(expected))
-    output = Finding("output", str(imported.model.graph.outputs[0].name), "outputs", OUTPUT_ROUNDING)
-    output = output.measured(found.size, np.abs(found[different] - expected[different]), scale_of(expected))
-    return [*(site.judge(steered) for site in sites), output]
-
-
-def _sites(model: Model, imported: Imported) -> list[Tapped]:
-    manifest = model.manifest
-    widths = tuple(rows.channels_of(value) for value in (imported.graph.inputs[0], imported.graph.outputs[0]))
-    if widths != (manifest.input_channels, manifest.output_channels):
-        raise PoemError(f"{ANOTHER_MODEL}: this one maps {widths[0]} channels to {widths[1]}")
-    layers = count_layers(imported.graph, Counter())
-    for ours, theirs in zip_longest(map(_outline, manifest.layers), map(_outline, layers), fillvalue="no layer"):
-        if ours != theirs:
-            raise PoemError(f"{ANOTHER_MODEL}: it has {ours} where this one has {theirs}")
-    taps: dict[str, dict[int, Tap]] = defaultdict(dict)
-    for number, kernel in enumerate(manifest.kernels):
-        if kernel.tap:
-            taps[kernel.tap.tensor][number] = kernel.tap
-    tensors = {str(value.name): value for value in imported.tensors if value.graph is imported.model.graph}
-    nodes = {rows.source_of(node.outputs[0]): node for node in imported.graph}
-    for name, tap in ((name, tap) for name, group in taps.items() for tap in group.values()):
-        if name not in nodes or (tap.index and tap.index not in nodes):
-            raise PoemError(f"{ANOTHER_MODEL}: this one has no signs or neighbours named {name!r}")
-
-    counts_exactly = _counts_exactly(imported, {layer.name for layer in manifest.layers if layer.packed})
-    last_products = _last_products(imported.graph)
-    sites: list[Tapped] = []
-    for name, node in nodes.items():
-        if name not in taps or name not in tensors:
+    faulty = []
+    for output in _outputs(source):
+        try:
+            comparison = _Comparer(model, import_onnx(source, output)).on_clouds(clouds, categories)
+        except PoemError as error:
+            refusal = error
             continue
-        layer = str((last_products.get(node, node) if node.op_type == "Sign" else node).name)
-        allowed = None if counts_exactly and all(tap.exact for tap in taps[name].values()) else ROUNDING
-        if node.op_type != "Sign":
-            sites.append(TappedNeighbours(tensors[name], node, taps[name], Finding(layer, name, "neighbours", allowed)))
-            sites[-1].watched.append(node.outputs[0])
-            continue
-        signs = TappedSigns(tensors[name], node, taps[name], Finding(layer, name, "bits", allowed))
-        signs.indices = {tap.index: nodes[tap.index].outputs[0] for tap in taps[name].values() if tap.index}
-        signs.watched += signs.indices.values()
-        if (scaling := imported.tensors[signs.tensor].value.producer()) is not node:
-            signs.factor = scaling.inputs[1].const_value.numpy()  # type: ignore[union-attr]
-        sites.append(signs)
-    return sites
+        if not comparison.fault:
+            return comparison
+        faulty.append(comparison)
+    if not faulty:
+        raise refusal
+    return faulty[0]
 
 
-def _last_products(graph: ir.Graph) -> dict[ir.Node, ir.Node]:
-    """For each node, the latest product that it follows from. A sign's threshold belongs to that layer."""
-    order = {node: number for number, node in enumerate(graph)}
-    last: dict[ir.Node, ir.Node] = {}
-    for node in graph:
-        if node.op_type in ("Dense", "Transform"):
-            last[node] = node
-        elif earlier := [last[before] for before in node.predecessors() if before in last]:
-            last[node] = max(earlier, key=order.__getitem__)
-    return last
+def _outputs(source: Source) -> Iterator[str | None]:
+    yield None
+    with suppress(OSError, DecodeError):  # the importer has already said what is wrong with such a file
+        graph = (source if isinstance(source, onnx.ModelProto) else onnx.load(source, load_external_data=False)).graph
+        if len(graph.output) > 1:
+            yield from (output.name for output in graph.output)
 
 
-def _outline(layer: Layer) -> str:
-    return f"{layer.name} ({layer.inputs} to {layer.outputs}, {layer.multiply_adds.at(1):,} operations for one point)"
+class _Comparer:
+    def __init__(self, model: Model, imported: Imported) -> None:
+        self._model, self._imported = model, imported
+        self._places = match(model.manifest, imported)
+        self._tapped = [place for place in self._places if isinstance(place, Tapped)]
+        self._untapped = [place for place in self._places if isinstance(place, UntappedSigns)]
+        watched = [value for place in self._places for value in place.watched]
+        self._steered = SteeredModel(imported, [place.tensor for place in self._places], watched)
+
+    def on_clouds(self, clouds: NDArray[Any], categories: Sequence[int] | NDArray[Any] | None) -> Comparison:
+        clouds = np.asarray(clouds, np.float32)
+        clear: list[list[Finding]] = []
+        doubtful: list[list[Finding]] = []
+        for number, cloud in enumerate(clouds):
+            findings = self._on_cloud(cloud, None if categories is None else categories[number])
+            in_doubt = _has_fault(findings) and any(signs.nearly_flips(self._steered) for signs in self._untapped)
+            (doubtful if in_doubt else clear).append(findings)
+        # After a real product, not even NumPy rounds as the kernels do, so the flip of a sign that none of them reports
+        # looks like a fault further on. Such flips are rare: if half the clouds seem to have one, it is a fault.
+        if len(doubtful) >= len(clear):
+            clear, doubtful = clear + doubtful, []
+        totals = tuple(reduce(add, layer) for layer in zip(*clear, strict=True))
+        return Comparison(len(clear), clouds.shape[1], totals, len(doubtful), self._points_used_by_the_model(clouds[0]))
+
+    def _on_cloud(self, cloud: Reals, category: int | None) -> list[Finding]:
+        found, trace = self._model.trace(cloud, category)
+        for tapped in self._tapped:
+            tapped.start(trace, self._steered.shape_of(tapped.value, len(cloud)))
+        for signs in self._untapped:
+            signs.start(self._steered.shape_of(signs.value, len(cloud)))
+        found = self._imported.output_layout.from_rows(found[None], False).reshape(-1)
+        findings = self._judged(found, cloud, category or 0)
+        if self._untapped and _has_fault(findings):
+            decide_close_signs(self._imported.graph, cloud, category or 0, self._tapped, self._untapped)
+            findings = self._judged(found, cloud, category or 0)
+        return findings
+
+    def _judged(self, found: Reals, cloud: Reals, category: int) -> list[Finding]:
+        # Bits that were computed before a grouping can be placed only once its index is known, which in turn may depend
+        # on earlier bits. Each run settles at least one more layer.
+        for _ in range(len(self._tapped) + 1):
+            expected = self._steered.run(cloud, category, {place.tensor: place.given() for place in self._places})
+            if not sum(tapped.follow_indices(self._steered) for tapped in self._tapped):
+                break
+        if found.size != expected.size:
+            sizes = f"{expected.size:,} numbers for a cloud, not {found.size:,}"
+            raise PoemError(f"{ANOTHER_MODEL}: this one gives {sizes}")
+        different = (found != expected) & ~(np.isnan(found) & np.isnan(expected))
+        output = Finding("output", str(self._imported.model.graph.outputs[0].name), "outputs", OUTPUT_ROUNDING)
+        output = output.measured(found.size, np.abs(found[different] - expected[different]), scale_of(expected))
+        return [*(place.judge(self._steered) for place in self._places), output]
+
+    def _points_used_by_the_model(self, cloud: Reals) -> int:
+        """If the artifact takes one point count only, a larger count that the model makes use of. Otherwise 0.
+
+        Such an artifact agrees on every cloud that it accepts, and yet is not the network.
+        """
+        if not self._model.manifest.input_layout.points:
+            return 0
+        count = len(cloud) * max(2, USUAL_POINTS // len(cloud))
+        more = np.random.RandomState(0).uniform(-2, 2, (count - len(cloud), cloud.shape[1])).astype(np.float32)
+        short, long = (self._steered.run_freely(points) for points in (cloud, np.concatenate([cloud, more])))
+        if short is None or long is None or long.shape != short.shape:
+            return 0
+        return 0 if np.allclose(long, short, 0, OUTPUT_ROUNDING * scale_of(short), equal_nan=True) else count
 
 
-def _counts_exactly(imported: Imported, packed: set[str]) -> bool:
-    """Whether ONNX Runtime's 1-bit products are whole numbers. Sums of scaled weights round, where counts do not."""
-    products = [node for node in imported.graph if node.op_type == "Dense" and node.name in packed]
-    unscaled = all(before.op_type == "Sign" for node in products for before in node.predecessors())
-    return unscaled and all((np.abs(rows.attribute(node, "weights")) == 1).all() for node in products)
+def _has_fault(findings: Sequence[Finding]) -> bool:
+    return any(finding.verdict == "fault" for finding in findings)

@@ -11,20 +11,11 @@ import tvm
 from tvm import tirx
 from tvm.ir import Call, PointerType, PrimType
 
-from poem_kernels.instruction_sets import Machine
 from poem_kernels.schedules import Schedule
 from poem_kernels.vectors import Expr, cast, ceil_div, dtype_of, lanes_of, pick, round_up
 
 BYTE_POINTER = PointerType(PrimType("uint8"))
 CACHE_LINE = 64
-# The schedule has already unrolled and vectorised, and a kernel works on a whole tile for each call. More unrolling,
-# vectorising or inlining only makes the artifact larger and slower to build.
-LLVM_OPTIONS = [
-    "-unroll-runtime:bool=0",
-    "-unroll-allow-partial:bool=0",
-    "-vectorize-loops:bool=0",
-    "-inline-instr-cost:int=1000",
-]
 
 
 @dataclass(frozen=True, eq=False)
@@ -250,15 +241,6 @@ class Library:
         self.index = f"int{word_bits}"
         self.functions: dict[str, Any] = {}
         self.kernels: dict[Any, tuple[str, Size]] = {}
-
-    def compile(self, machine: Machine) -> Any:
-        """Generate machine code. The functions are already lowered, and keep their plain C signatures."""
-        target = {"mtriple": machine.triple, "mcpu": machine.cpu, "mattr": list(machine.features)}
-        target |= {"mfloat-abi": "hard"} if machine.triple.endswith("hf") else {}
-        generate = tvm.get_global_func("target.build.llvm")
-        return generate(
-            tvm.IRModule(self.functions), tvm.target.Target({"kind": "llvm", "cl-opt": LLVM_OPTIONS, **target})
-        )
 
 
 def _sequence(statements: list[Any]) -> Any:

@@ -14,6 +14,7 @@ from tvm import tirx
 
 from poem_kernels.builder import BYTE_POINTER, CACHE_LINE, Builder, Library, Pointer
 from poem_kernels.instruction_sets import this_machine
+from poem_kernels.llvm import loaded_function
 from poem_kernels.products.mismatches import lookup_tables
 from poem_kernels.schedules import SCHEDULES
 from poem_kernels.vectors import Expr, cast
@@ -55,7 +56,7 @@ class Routine:
         code.constants, code.scratch = pointer(_constants().address), pointer(scratch)
         body(code, *settings, *numbers)
         code.finish("__tvm_ffi_run")
-        self._function = code.library.compile(machine)["run"]
+        self._function = loaded_function(code.library, machine, "run")
         self._fixed, self._per_point = code.scratch_needed.fixed, code.scratch_needed.per_point
 
     def __call__(self, numbers: Sequence[int], points: int = 0) -> None:

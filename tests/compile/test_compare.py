@@ -192,3 +192,48 @@ def test_a_flip_of_a_sign_that_no_kernel_reports_sets_its_cloud_aside():
     comparison = compare(model, shifted(-1e-7), points)
     assert (comparison.clouds, comparison.set_aside, comparison.fault) == (2, 1, False)
     assert compare(model, shifted(-0.1), points).fault
+
+
+def test_a_float_network_is_not_said_to_have_the_same_bits():
+    source = parsed("h = MatMul(x, w1)  y = ReduceMax<keepdims = 0>(h, points_axis)", "float[B, N, 3] x", **PARAMETERS)
+    first, *_, last = compare(poem_runtime.load(poem_compile.compile(source)), source, CLOUDS).summary().splitlines()
+    assert first == "compared 120 outputs with ONNX Runtime on 3 clouds of 60 points"
+    assert last.startswith("no fault: the output") and last.endswith("so none were compared")
+
+
+@pytest.mark.parametrize("head", ["w4", "real"])
+def test_a_pooled_sign_of_scaled_weights_that_cancel_is_rounding_and_hides_no_fault(head):
+    """Half of 40 inputs mismatch in some channel's best row. The count is then exactly 0, but a running sum is not."""
+    body = f"""
+        first = MatMul(x, w1)  c1 = Greater(first, zero)  s1 = Where(c1, one, minus)
+        second = MatMul(s1, scaled)  c2 = Greater(second, zero)  s2 = Where(c2, one, minus)
+        pooled = ReduceMax<keepdims = 0>(s2, points_axis)  y = MatMul(pooled, {head})
+    """
+    random = np.random.default_rng(1)
+    scaled = random.choice([-1.0, 1.0], (40, 70)) * random.uniform(0.1, 1, 70)
+    given = PARAMETERS | {"scaled": scaled, "real": random.normal(size=(70, 5))}
+    source, points = parsed(body, "float[B, N, 3] x", **given), clouds((6, 2, 3))
+    model = poem_runtime.load(poem_compile.compile(source))
+    assert (np.abs(model(points) - open_session(source).run(None, {"x": points})[0]).max(axis=1) > 0.1).mean() > 0.5
+
+    comparison = compare(model, source, points)
+    assert (comparison.fault, comparison.set_aside, comparison.first_difference.layer) == (False, 0, "second")
+    assert comparison.first_difference.verdict == "rounding"
+    scaled[:, 3] *= -1
+    assert compare(model, parsed(body, "float[B, N, 3] x", **given), points).fault
+
+
+@pytest.mark.parametrize(("declared", "fault"), [("N", True), ("4", False)])
+def test_an_artifact_that_takes_fewer_points_than_the_model_uses_is_a_fault(declared, fault):
+    body = "h = MatMul(x, w1)  y = ReduceMax<keepdims = 0>(h, points_axis)"
+    model = poem_runtime.load(poem_compile.compile(parsed(body, "float[B, 4, 3] x", **PARAMETERS)))
+    comparison = compare(model, parsed(body, f"float[B, {declared}, 3] x", **PARAMETERS), CLOUDS[:, :4])
+    assert comparison.fault == fault
+    assert ("takes only 4 points, but the model uses 1,024" in comparison.summary()) == fault
+
+
+def test_the_output_that_was_compiled_is_found_among_several():
+    source = parsed(f"{BODY} opposite = Neg(y)", "float[B, N, 3] x", **PARAMETERS)
+    source.graph.output.append(onnx.helper.make_tensor_value_info("opposite", onnx.TensorProto.FLOAT, ["B", 5]))
+    comparison = compare(poem_runtime.load(poem_compile.compile(source, output="opposite")), source, CLOUDS)
+    assert (comparison.fault, comparison.findings[-1].tensor) == (False, "opposite")

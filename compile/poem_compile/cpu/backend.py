@@ -1,6 +1,5 @@
 """From an imported row graph to machine code."""
 
-import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -31,6 +30,7 @@ from poem_compile.passes import optimise
 from poem_kernels.builder import Library
 from poem_kernels.geometry.columns import EXACT_DISTANCE_CHANNELS
 from poem_kernels.instruction_sets import Machine
+from poem_kernels.llvm import object_file
 from poem_kernels.schedules import SCHEDULES, Schedule
 from poem_runtime.errors import PoemError
 from poem_runtime.format.records import Kernel, Tap
@@ -72,10 +72,10 @@ def build(
         [StageWriter(plan, number, library, f"{prefix}_probe") for number in range(len(plan.stages))]
         for library in libraries
     ]
-    code = [
-        _generate(machine, library, tuple(writer.finish(plan.arena) for writer in stages), additions(library))
-        for machine, library, stages in zip(machines, libraries, writers, strict=True)
-    ]
+    code = []
+    for machine, library, stages in zip(machines, libraries, writers, strict=True):
+        symbols, added = tuple(writer.finish(plan.arena) for writer in stages), additions(library)
+        code.append(Code(machine, object_file(library, machine), symbols, added))
     return Program(
         prefix=prefix,
         code=tuple(code),
@@ -90,14 +90,6 @@ def build(
         layers=layers,
         kernels=_describe_kernels(plan),
     )
-
-
-def _generate(machine: Machine, library: Library, symbols: tuple[str, ...], additions: Mapping[str, str]) -> Code:
-    module = library.compile(machine)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernels.o")
-        module.write_to_file(str(path))
-        return Code(machine, path.read_bytes(), symbols, additions)
 
 
 def _describe_kernels(plan: Plan) -> tuple[Kernel, ...]:

@@ -22,7 +22,7 @@ class Finding:
 
     layer: str
     tensor: str
-    unit: Literal["bits", "neighbours", "outputs"]
+    unit: Literal["bits", "signs", "neighbours", "outputs"]  # "signs" are those that no kernel reports
     allowed: float | None  # the largest relative distance that rounding explains; None where nothing is rounded
     compared: int = 0
     different: int = 0
@@ -55,6 +55,7 @@ class Finding:
     def sentence(self) -> str:
         what = {
             "bits": "bits flipped, at most {} from their thresholds",
+            "signs": "signs were taken from NumPy, at most {} from their thresholds",
             "neighbours": "neighbours differ, by at most {} in squared distance",
             "outputs": "outputs differ, by at most {}",
         }[self.unit].format(f"{self.distance:.2g}")
@@ -69,12 +70,14 @@ class Finding:
 @dataclass(frozen=True)
 class Comparison:
     clouds: int
+    points: int  # in each
     findings: tuple[Finding, ...]  # in the network's order, ending with its output
     set_aside: int = 0  # further clouds, on which a sign that no kernel reports may have flipped by rounding
+    model_points: int = 0  # unless 0, the model makes use of this many points, and the artifact takes only `points`
 
     @property
     def fault(self) -> bool:
-        return any(finding.verdict == "fault" for finding in self.findings)
+        return bool(self.model_points) or any(finding.verdict == "fault" for finding in self.findings)
 
     @property
     def first_difference(self) -> Finding | None:
@@ -89,20 +92,29 @@ class Comparison:
 
     def summary(self) -> str:
         *layers, output = self.findings
-        bits = sum(finding.compared for finding in layers if finding.unit == "bits")
-        lines = [f"compared {bits:,} bits and the output with ONNX Runtime on {self.clouds} clouds"]
+        bits, neighbours = (sum(one.compared for one in layers if one.unit == unit) for unit in ("bits", "neighbours"))
+        counts = {"bits": bits, "neighbours": neighbours, "outputs": output.compared}
+        compared = ", ".join(f"{count:,} {unit}" for unit, count in counts.items() if count)
+        lines = [f"compared {compared} with ONNX Runtime on {self.clouds} clouds of {self.points:,} points"]
         lines += [f"  {finding.verdict:8}  {finding.sentence()}" for finding in layers if finding.different]
         lines += [f"  {output.verdict:8}  {output.sentence()}"] if output.different else []
         if self.set_aside:
             lines.append(f"  set aside {self.set_aside} more: a sign that no kernel reports was within rounding of 0")
         if fault := self.first_fault:
             lines.append(f"FAULT, first in {fault.layer}: rounding cannot explain the difference")
+        elif self.model_points:
+            lines.append(
+                f"FAULT: the artifact takes only {self.points:,} points, but the model uses {self.model_points:,}"
+            )
         elif first := self.first_difference:
             lines.append(
                 f"no fault: {first.layer} is the first layer to differ, and rounding explains every difference"
             )
-        else:
+        elif bits:
             lines.append("no fault: every bit is the same")
+        else:
+            agreement = "agrees to rounding" if output.different else "is the same"
+            lines.append(f"no fault: the output {agreement}; no kernel reports bits, so none were compared")
         return "\n".join(lines)
 
     def to_json(self) -> dict[str, Any]:
@@ -110,6 +122,8 @@ class Comparison:
         return {
             "fault": self.fault,
             "clouds": self.clouds,
+            "points": self.points,
+            "model_points": self.model_points or None,
             "set_aside": self.set_aside,
             "first_difference": first and first.layer,
             "first_fault": fault and fault.layer,

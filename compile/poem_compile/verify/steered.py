@@ -15,7 +15,6 @@ from poem_compile.frontend.arithmetic import QONNX
 from poem_compile.frontend.boundary import fixed_sizes, one_hot_depth
 from poem_compile.frontend.tensors import POINT_COUNT, Tensor
 from poem_compile.ir import graph as rows
-from poem_compile.ir.elementwise import ELEMENTWISE
 from poem_compile.verify.twin import open_session
 from poem_runtime.errors import PoemError
 
@@ -79,10 +78,21 @@ class SteeredModel:
             tensor = self._imported.tensors[value]
             array = given[value].reshape(-1)[self._positions(tensor)]
             feeds[f"{value.name}/known"] = ~np.isnan(array)
-            feeds[f"{value.name}/given"] = np.nan_to_num(array).astype(_dtype(tensor))
+            feeds[f"{value.name}/given"] = np.nan_to_num(array).astype(self._dtype(value))
         output, *arrays = self._session.run(None, feeds)
         self._results = dict(zip(self._read, arrays, strict=True))
         return np.asarray(output).reshape(self._batch, -1)[0]
+
+    def run_freely(self, cloud: NDArray[np.float32]) -> NDArray[Any] | None:
+        """The model's whole output with nothing steered, or None if it cannot take a cloud of this size."""
+        feeds = self._inputs(cloud, 0)
+        for value in self._steered:
+            feeds[f"{value.name}/known"] = np.zeros((), bool)
+            feeds[f"{value.name}/given"] = np.zeros((), self._dtype(value))
+        try:
+            return np.asarray(self._session.run(None, feeds)[0])
+        except Exception:  # as above
+            return None
 
     def shape_of(self, value: ir.Value, points: int) -> tuple[int, int, int]:
         count, neighbours, *_ = (*(points if size == rows.POINTS else int(size) for size in rows.rows_of(value)), 1)
@@ -98,9 +108,7 @@ class SteeredModel:
         node = value.producer()
         assert node is not None
         inputs = [self.table(operand) for operand in node.inputs if operand is not None]
-        if node.op_type == "Take":
-            return inputs[0][..., rows.attribute(node, "channels")]
-        return ELEMENTWISE[node.op_type](*inputs)
+        return rows.operator_of(node).meaning(*inputs)
 
     def used(self, index: ir.Value) -> Values:
         """The index that later layers were fed."""
@@ -129,6 +137,10 @@ class SteeredModel:
                 positions = (np.expand_dims(positions, axis) + steps).reshape(*before, -1, *after)
         return positions
 
+    def _dtype(self, value: ir.Value) -> np.dtype[Any]:
+        usual = np.float32 if self._imported.tensors[value].kind == "real" else np.int64
+        return np.dtype(usual if value.dtype is None else value.dtype.numpy())
+
     @property
     def _declared(self) -> list[ir.Value]:
         return [value for value in self._imported.model.graph.inputs if value.const_value is None]
@@ -151,14 +163,14 @@ class SteeredModel:
 
     def _opened(self) -> onnx.ModelProto:
         model = ir.to_proto(self._imported.model)
-        graph, steered = model.graph, {str(value.name): self._imported.tensors[value] for value in self._steered}
+        graph, steered = model.graph, {str(value.name): value for value in self._steered}
         nodes = []
         for node in graph.node:
             nodes.append(node)
             if (name := node.output[0]) in steered:
                 node.output[0] = f"{name}/own"
                 nodes.append(helper.make_node("Where", [f"{name}/known", f"{name}/given", f"{name}/own"], [name]))
-                for part, dtype in (("known", np.dtype(bool)), ("given", _dtype(steered[name]))):
+                for part, dtype in (("known", np.dtype(bool)), ("given", self._dtype(steered[name]))):
                     element = helper.np_dtype_to_tensor_dtype(dtype)
                     graph.input.append(helper.make_tensor_value_info(f"{name}/{part}", element, None))
         for name in (str(value.name) for value in self._read):
@@ -168,10 +180,6 @@ class SteeredModel:
         graph.CopyFrom(opened)
         _define_qonnx_operators(model, self._imported.model.opset_imports[""])
         return model
-
-
-def _dtype(tensor: Tensor) -> np.dtype[Any]:
-    return np.dtype(np.float32 if tensor.kind == "real" else np.int64)
 
 
 def _define_qonnx_operators(model: onnx.ModelProto, opset: int) -> None:

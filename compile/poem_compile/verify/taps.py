@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from poem_compile.verify.findings import LIKELY_ROUNDING, Finding
+from poem_compile.ir.elementwise import Reals
+from poem_compile.verify.findings import Finding
 from poem_compile.verify.steered import SteeredModel, Values
 from poem_runtime.format.records import Tap
 
@@ -20,14 +21,9 @@ def scale_of(values: NDArray[Any]) -> float:
     return float(np.sqrt(np.square(values[np.isfinite(values)], dtype=np.float64).sum() / values.size)) or 1.0
 
 
-def _channel_scales(margins: Values) -> NDArray[Any]:
+def channel_scales(margins: Values) -> NDArray[Any]:
     """A channel of one row says nothing of its own range, so the layer's is a floor."""
     return np.maximum(np.abs(margins).max(axis=(0, 1)), scale_of(margins))
-
-
-def nearly_flips(margins: Values) -> bool:
-    """Exact zeros do not count: they come from counts or from a ReLU, and every implementation finds them."""
-    return bool(((margins != 0) & (np.abs(margins) <= LIKELY_ROUNDING * _channel_scales(margins))).any())
 
 
 class Tapped(ABC):
@@ -36,14 +32,22 @@ class Tapped(ABC):
     def __init__(self, tensor: ir.Value, node: ir.Node, taps: dict[int, Tap], finding: Finding) -> None:
         self.tensor, self.taps, self.finding = tensor, taps, finding
         self.value, self.operands = node.outputs[0], [value for value in node.inputs if value is not None]
-        self.watched = list(self.operands)
+
+    @property
+    @abstractmethod
+    def watched(self) -> list[ir.Value]:
+        """The values that it reads from the model."""
 
     def start(self, trace: dict[int, Traced], shape: tuple[int, int, int]) -> None:
         self.trace, self.shape = trace, shape
 
     @abstractmethod
+    def reported(self) -> Values:
+        """The artifact's results for the row graph's value, with NaN where it reports none."""
+
     def given(self) -> Values:
-        """The artifact's values for the tensor, with NaN where it reports none."""
+        """The same for the ONNX tensor."""
+        return self.reported()
 
     def follow_indices(self, steered: SteeredModel) -> bool:
         """Whether the last run changed where the artifact's bits belong."""
@@ -55,7 +59,11 @@ class Tapped(ABC):
 
 
 class TappedNeighbours(Tapped):
-    def given(self) -> Values:
+    @property
+    def watched(self) -> list[ir.Value]:
+        return [*self.operands, self.value]
+
+    def reported(self) -> Values:
         (number,) = self.taps
         return np.ascontiguousarray(self.trace[number][0]).view("<i4")[:, : self.shape[1], None].astype(np.float64)
 
@@ -70,8 +78,21 @@ class TappedNeighbours(Tapped):
 
 
 class TappedSigns(Tapped):
-    factor: NDArray[np.float32] | float = 1.0  # the ONNX tensor is the signs times this
-    indices: dict[str, ir.Value]  # by the name of its ONNX tensor, each index that a tap's rows are grouped by
+    def __init__(
+        self,
+        tensor: ir.Value,
+        node: ir.Node,
+        taps: dict[int, Tap],
+        finding: Finding,
+        factor: Reals,  # the ONNX tensor is the signs times this
+        indices: dict[str, ir.Value],  # by the name of its ONNX tensor, each index that a tap's rows are grouped by
+    ) -> None:
+        super().__init__(tensor, node, taps, finding)
+        self.factor, self.indices = factor, indices
+
+    @property
+    def watched(self) -> list[ir.Value]:
+        return [*self.operands, *self.indices.values()]
 
     def start(self, trace: dict[int, Traced], shape: tuple[int, int, int]) -> None:
         super().start(trace, shape)
@@ -104,16 +125,19 @@ class TappedSigns(Tapped):
         return np.arange(count * neighbours).reshape(count, neighbours)
 
     def given(self) -> Values:
+        return self.reported() * self.factor
+
+    def reported(self) -> Values:
         total, planes = np.zeros(self.shape, np.float32), np.zeros(self.shape[2], np.float32)
         for _, channels, bits, known in self._planes():
             total[..., channels] += np.where(known, np.where(bits, np.float32(1), np.float32(-1)), np.float32("nan"))
             planes[channels] += 1
         with np.errstate(invalid="ignore"):
-            return total / planes * self.factor
+            return total / planes
 
     def judge(self, steered: SteeredModel) -> Finding:
         margins = np.broadcast_to(steered.table(self.operands[0]), self.shape)
-        finding, scale = self.finding, _channel_scales(margins)
+        finding, scale = self.finding, channel_scales(margins)
         for tap, channels, bits, known in self._planes():
             margin = margins[: bits.shape[0], : bits.shape[1], channels]
             flipped = known & (bits != (margin >= 0 if tap.zero_is_positive else margin > 0))
