@@ -5,7 +5,7 @@ from typing import Any
 from poem_models.layers import BinaryLinear
 from poem_models.registry import create
 from poem_runtime.report.counts import paper_model
-from poem_runtime.report.tables import Table
+from poem_runtime.report.tables import ReportTable
 
 COLUMNS = {"float_params": "Real", "binary_params": "1-bit", "computation": "Computation", "memory_bits": "Memory"}
 # In millions, as printed: the real-valued network, then POEM.
@@ -35,11 +35,11 @@ def paper_rows() -> list[dict[str, Any]]:
     return rows
 
 
-def paper_table(rows: list[dict[str, Any]]) -> Table:
+def paper_table(rows: list[dict[str, Any]]) -> ReportTable:
     cells = [
         [row["network"], "1-bit" if row["binary"] else "float"]
         + [f"{row['printed'][key] / 1e6:.2f} / {row['ours'][key] / 1e6:.3f}" for key in COLUMNS]
         for row in rows
     ]
     note = "Millions, as printed / ours. The paper's FLOPs and BOPs repeat its real and 1-bit parameter counts."
-    return Table("The paper's Table 1", ["Network", "Form", *COLUMNS.values()], cells, note, 2)
+    return ReportTable("The paper's Table 1", ["Network", "Form", *COLUMNS.values()], cells, note, 2)

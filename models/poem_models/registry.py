@@ -38,12 +38,12 @@ def _poemnet(summary: str, classify: tuple, segment: tuple) -> Entry:
 
 
 NETWORKS = {
-    "poemnet-tiny": _poemnet("poemnet at its quickest", (64, [32, 8], 1, 0.35, 32, 8), (32, [64, 16], 1, 0.3, 24, 8)),
+    "poemnet-tiny": _poemnet("poemnet at its quickest", (192, [32], 1, 0.35, 32, 8), (64, [64, 16], 1, 0.3, 24, 8)),
     "poemnet": _poemnet(
-        "A residual network shaped for 1-bit kernels", (128, [64, 16], 3, 0.3, 48, 8), (64, [128, 32, 8], 2, 0.2, 24, 8)
+        "A residual network shaped for 1-bit kernels", (128, [64, 16], 3, 0.3, 40, 8), (96, [96, 24], 2, 0.22, 24, 8)
     ),
     "poemnet-large": _poemnet(
-        "poemnet at its most accurate", (128, [128, 32], 3, 0.25, 48, 8), (128, [256, 64, 16], 3, 0.15, 24, 8)
+        "poemnet at its most accurate", (192, [96, 24], 3, 0.28, 48, 8), (128, [256, 64, 16], 3, 0.15, 24, 8)
     ),
     "pointnet": Entry("pointnet:pointnet", "PointNet with both T-Nets"),
     "pointnet-lite": Entry("pointnet:pointnet_lite", "PointNet without T-Nets"),

@@ -98,7 +98,7 @@ def test_hamming_search_compares_the_bits_of_the_centres():
         ("pointnet2", {"real_coordinates": 2}, "true or false"),
         ("tetrasphere", {"channels": 6}, "coordinates alone"),
         ("tetrasphere", {"spheres": 1.5}, "whole number"),
-        ("implicit", {"radius": 0}, "positive radius"),
+        ("implicit", {"radius": 0}, "radius must be a number above 0"),
         ("implicit", {"components": 300}, "1 to 256 components"),
     ],
 )

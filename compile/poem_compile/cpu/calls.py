@@ -24,6 +24,8 @@ from poem_compile.ir.operators import (
     Dense,
     DistanceField,
     FarthestPoints,
+    Nearest,
+    PatchProduct,
     Pool,
     Take,
 )
@@ -32,9 +34,10 @@ from poem_compile.ir.types import CLOUD
 from poem_kernels import movement, pooling
 from poem_kernels.builder import CACHE_LINE
 from poem_kernels.formulas import Cuts, formula, threshold_around_centres
-from poem_kernels.geometry import sampling
+from poem_kernels.geometry import few_nearest, sampling
 from poem_kernels.geometry.columns import write_columns
 from poem_kernels.geometry.nearest import nearest
+from poem_kernels.geometry.patches import patch_product
 from poem_kernels.layouts import BITS, Panels, Table, into_panels, pack_rows, packed_bytes
 from poem_kernels.products.bit_product import Window, bit_product, count_threshold
 from poem_kernels.products.least_mismatches import State, least_mismatches, state_sizes
@@ -45,11 +48,6 @@ from poem_kernels.vectors import cast, smaller, splat
 
 # Repeating a product this narrow costs less than storing its result, and keeps memory independent of the cloud's size.
 CHEAP_INPUTS = 16
-
-
-def _load(site: Site, node: ir.Node, output: Table) -> None:
-    source = Table(site.call.points, 4 * output.channels, "float32", output.channels).from_row(site.first)
-    site.code.call(movement.concatenate, (source,), output, site.rows, True)
 
 
 def _load_category(site: Site, node: ir.Node, output: Table) -> None:
@@ -206,8 +204,13 @@ def _columns(site: Site, node: ir.Node, output: Table) -> None:
 
 
 def _farthest_points(site: Site, node: ir.Node, output: Table) -> None:
-    kernel = sampling.leading_points if FarthestPoints.of(node).in_order else sampling.farthest_points
-    site.code.call(kernel, site.columns(inputs_of(node)[0]), output.start, FarthestPoints.of(node).count)
+    sample, (cloud,) = FarthestPoints.of(node), inputs_of(node)
+    points = sample.searched(rows_of(cloud)[0])
+    kernel = sampling.sampler_for(points if isinstance(points, int) else None)
+    if sample.in_order:
+        site.code.call(sampling.leading_points, kernel, site.columns(cloud), output.start, sample.count)
+    else:
+        site.code.call(kernel, site.columns(cloud), output.start, sample.count)
 
 
 def _ball_query(site: Site, node: ir.Node, output: Table) -> None:
@@ -216,7 +219,16 @@ def _ball_query(site: Site, node: ir.Node, output: Table) -> None:
 
 
 def _nearest(site: Site, node: ir.Node, output: Table) -> None:
-    site.code.call(nearest, site.columns(inputs_of(node)[0]), site.operands(node)[1], output, site.rows)
+    cloud, (points,) = site.columns(inputs_of(node)[0]), rows_of(inputs_of(node)[0])
+    few = isinstance(points, int) and few_nearest.suits(cloud.element, cloud.channels, points, Nearest.of(node).count)
+    site.code.call(few_nearest.few_nearest if few else nearest, cloud, site.operands(node)[1], output, site.rows)
+
+
+def _patch_product(site: Site, node: ir.Node, output: Table) -> None:
+    (xyz, _, index, *extra), patches = inputs_of(node), PatchProduct.of(node)
+    start = site.constant(node, "weights", lambda: into_panels(patches.weights.astype(np.float32).T))
+    operands = site.columns(xyz), site.operands(node)[1], site.tile(index), site.whole(*extra) if extra else None
+    site.code.call(patch_product, *operands, Panels.of(start, len(patches.weights)), patches.padded, output, site.rows)
 
 
 def _distance_field(site: Site, node: ir.Node, output: Table) -> None:
@@ -244,7 +256,7 @@ class Binding(NamedTuple):
 
 
 KERNELS = {
-    "Load": Binding("load", _load, _always),
+    "Load": Binding("load", _copy, _always),
     "LoadCategory": Binding("load", _load_category),
     "Store": Binding("store", _copy),
     "Copy": Binding("concatenate", _copy, _always),
@@ -265,5 +277,6 @@ KERNELS = {
     "FarthestPoints": Binding("farthest_points", _farthest_points),
     "BallQuery": Binding("ball_query", _ball_query),
     "Nearest": Binding("nearest", _nearest),
+    "PatchProduct": Binding("patch_product", _patch_product),
     "DistanceField": Binding("distance_field", _distance_field),
 }

@@ -96,13 +96,15 @@ class Site:
         return table._replace(chosen=self.edges.centres) if self.loop and not is_edges(value) else table
 
     def whole(self, value: ir.Value) -> Table:
+        if value.is_graph_input():  # the caller's points, whose rows are not padded
+            return Table(self.call.points, 4 * width_of(value), "float32", width_of(value))
         return _table(self.call.shared[value], value)
 
     def tile(self, value: ir.Value) -> Table:
         """The value's memory, from this site's first row."""
         if distinct := keeper_of(value):
             return _table(self.call.private[value.producer(), 0], value)._replace(chosen=self.memo(distinct).numbers)
-        if value not in self.call.shared:
+        if value not in self.call.shared and not value.is_graph_input():
             return _table(self.call.private[(self.loop, value) if is_edges(value) else value], value)
         if rows_of(value) == SLICES:
             return self.whole(value).from_row(self.slice)

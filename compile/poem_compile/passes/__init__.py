@@ -10,6 +10,7 @@ from poem_compile.ir.rewriting import Pass
 from poem_compile.ir.types import GraphError
 from poem_compile.passes.attach_arrays import attach_arrays
 from poem_compile.passes.fold_thresholds import fold_thresholds
+from poem_compile.passes.fuse_patches import fuse_patches
 from poem_compile.passes.hoist_channelwise import hoist_channelwise
 from poem_compile.passes.note_sampled_order import note_sampled_order
 from poem_compile.passes.pool_early import pool_early
@@ -23,6 +24,7 @@ Observer = Callable[[str, ir.Graph], None]
 OPTIMISATIONS: tuple[Pass, ...] = (
     hoist_channelwise,
     pool_early,
+    fuse_patches,
     split_products,
     fold_thresholds,
     note_sampled_order,

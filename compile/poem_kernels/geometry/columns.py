@@ -8,13 +8,13 @@ from tvm import tirx
 
 from poem_kernels.builder import CACHE_LINE, Builder, Pointer, Register
 from poem_kernels.layouts import BITS, LANE_GRANULE, Panels, Table
-from poem_kernels.movement import transpose_bytes as transpose_bytes
 from poem_kernels.vectors import (
     Expr,
     cast,
     ceil_div,
     compress,
     filled,
+    floor_div,
     lane_numbers,
     like,
     lowest_set_bit,
@@ -82,7 +82,9 @@ def write_columns(code: Builder, source: Table, columns: Columns, first: Expr, r
     length = code.register(rows)
     with code.when(code.expression(first + rows) == code.expression(columns.count)):
         length.set(round_up(columns.count, LANE_GRANULE) - first)
-    for row in code.range(length.get()):
+    done = _transpose_dense(code, source, columns, first, rows) if _is_dense_and_narrow(source) else 0
+    for later in code.range(length.get() - done):
+        row = code.let(done + later)
         start = source.row(code, smaller(row, rows - 1))
         if source.element == BITS:
             target = columns.panels.at(first + row)
@@ -97,6 +99,25 @@ def write_columns(code: Builder, source: Table, columns: Columns, first: Expr, r
             square.set(multiply_add(value, value, square.live()))
         if source.channels > EXACT_DISTANCE_CHANNELS:
             code.store(target + source.channels * CACHE_LINE, square.get())
+
+
+def _is_dense_and_narrow(source: Table) -> bool:
+    narrow = source.element != BITS and source.channels <= EXACT_DISTANCE_CHANNELS
+    return narrow and source.chosen is None and source.stride == 4 * source.channels
+
+
+def _transpose_dense(code: Builder, source: Table, columns: Columns, first: Expr, rows: Expr) -> Expr:
+    """Write whole vectors of rows, if the first starts one, and return how many rows that was."""
+    lanes, channels = code.schedule.real_lanes, source.channels
+    aligned = code.expression(first - floor_div(first, lanes) * lanes) == 0
+    whole = code.let(tirx.Select(aligned, code.expression(floor_div(rows, lanes) * lanes), code.expression(0)))
+    for row in code.range(whole, lanes):
+        start = source.row(code, row)
+        loaded = [code.load(code.schedule.reals, start + 4 * lanes * number) for number in range(channels)]
+        for axis in range(channels):
+            line = pick(loaded, range(axis, channels * lanes, channels))
+            code.store(columns.panels.at((first + row) * 4) + axis * CACHE_LINE, line)
+    return whole
 
 
 def load_point(code: Builder, table: Table, row: Expr) -> list[Expr]:

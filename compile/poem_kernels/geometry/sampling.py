@@ -38,6 +38,9 @@ from poem_kernels.vectors import (
 INFINITY = float("inf")
 # Vectors of points for each trip of a loop that keeps a running extreme; enough to cover its latency.
 SWEEP_VECTORS = 4
+FEW_POINTS = 512
+
+Sampler = Callable[[Builder, Columns, Pointer, int], None]
 
 
 def squared_radius(radius: float) -> float:
@@ -108,7 +111,24 @@ def farthest_points(code: Builder, cloud: Columns, output: Pointer, count: int) 
         code.store_index(output, position + 1, taken.get())
 
 
-def leading_points(code: Builder, cloud: Columns, output: Pointer, count: int) -> None:
+def farthest_of_few(code: Builder, cloud: Columns, output: Pointer, count: int) -> None:
+    """The same sample by measuring every point for each pick, which in a small cloud is quicker than sorting it."""
+    distances, maximum = point_scratch(code), code.schedule.maximum
+    taken = code.register(_first_extreme(code, cloud, [filled("float32", 0)] * cloud.channels, distances, maximum))
+    code.store_index(output, 0, taken.get())
+    for first in code.range(round_up(cloud.count, SWEEP_VECTORS * code.schedule.real_lanes), code.schedule.real_lanes):
+        code.store(distances + first * 4, filled(code.schedule.reals, INFINITY))
+    for position in code.range(count - 1):
+        taken.set(_first_extreme(code, cloud, cloud.point(code, taken.get()), distances, maximum, keep_least=True))
+        code.store_index(output, position + 1, taken.get())
+
+
+def sampler_for(points: int | None) -> Sampler:
+    """The kernel for clouds of at most so many points, or of any size."""
+    return farthest_of_few if points is not None and points <= FEW_POINTS else farthest_points
+
+
+def leading_points(code: Builder, sampler: Sampler, cloud: Columns, output: Pointer, count: int) -> None:
     """Farthest point sampling of a cloud that it has already put in order, and so gives the first points again.
 
     That fails only if the first sampling ran out of distinct points, and then the last one wanted repeats another.
@@ -118,7 +138,7 @@ def leading_points(code: Builder, cloud: Columns, output: Pointer, count: int) -
     for position in code.range(count):
         code.store_index(output, position, position)
     with code.when(code.load_index(hits) < count - 1):
-        code.call(farthest_points, cloud, output, count)
+        code.call(sampler, cloud, output, count)
 
 
 def ball_query(code: Builder, cloud: Columns, centres: Table, radius_squared: float, output: Table, rows: Expr) -> None:
@@ -189,8 +209,9 @@ def _first_extreme(
     centre: Sequence[Expr],
     distances: Pointer,
     extreme: Callable[[Expr, Expr], Expr],
+    keep_least: bool = False,
 ) -> Expr:
-    """Store each point's distance from the centre, and return the first point at the extreme one."""
+    """Store each point's distance from the centre, or keep a smaller stored one. Return the first at the extreme."""
     schedule = code.schedule
     lanes = schedule.real_lanes
     sweep = SWEEP_VECTORS * lanes
@@ -198,7 +219,10 @@ def _first_extreme(
     for first in code.range(cloud.count, sweep):
         values = cloud.squared_distances(code, first, sweep, centre)
         for number, value in enumerate(values):
-            code.store(distances + (first + number * lanes) * 4, value)
+            place = distances + (first + number * lanes) * 4
+            if keep_least:
+                values[number] = code.let(schedule.minimum(value, code.load(schedule.reals, place)))
+            code.store(place, values[number])
         best.update(extreme, fold(extreme, values))
     target = splat(code.reduce_lanes(extreme, best.get()), lanes)
 

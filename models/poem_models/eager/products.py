@@ -8,7 +8,6 @@ from tvm import tirx
 
 from poem_kernels.builder import CACHE_LINE, Builder
 from poem_kernels.calling import pointer, run
-from poem_kernels.geometry.columns import transpose_bytes
 from poem_kernels.layouts import (
     BITS,
     ELEMENT_BYTES,
@@ -20,6 +19,7 @@ from poem_kernels.layouts import (
     into_panels,
     row_bytes,
 )
+from poem_kernels.movement import transpose_bytes
 from poem_kernels.products.bit_product import bit_product
 from poem_kernels.products.real_product import real_product
 from poem_kernels.vectors import Expr, cast, ceil_div, filled, like, round_up, smaller, splat, vector

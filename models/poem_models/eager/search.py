@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from poem_kernels.builder import CACHE_LINE, Builder, Pointer
 from poem_kernels.calling import pointer, run
-from poem_kernels.geometry import sampling
+from poem_kernels.geometry import few_nearest, sampling
 from poem_kernels.geometry.columns import Columns, column_bytes_per_point, write_columns
 from poem_kernels.geometry.nearest import nearest as nearest_kernel
 from poem_kernels.layouts import BITS, LANE_GRANULE, Panels, Table, into_panels
@@ -20,7 +20,7 @@ Indices = NDArray[np.int32]
 
 
 def farthest_points(xyz: Reals, count: int) -> Indices:
-    return _search(_farthest, xyz, xyz[:, :1], count, np.int32)[:, 0]
+    return _search(_farthest, xyz, xyz[:, :1], count, np.int32, sampling.sampler_for(xyz.shape[1]))[:, 0]
 
 
 def ball_query(xyz: Reals, centres: Reals, radius: float, count: int) -> Indices:
@@ -28,7 +28,11 @@ def ball_query(xyz: Reals, centres: Reals, radius: float, count: int) -> Indices
 
 
 def nearest(reference: Reals, queries: Reals, count: int, hamming: bool = False) -> Indices:
-    return _search(_nearest, reference, queries, count, np.int32, element=BITS if hamming else "float32")
+    element = BITS if hamming else "float32"
+    few = few_nearest.suits(element, reference.shape[2], reference.shape[1], count)
+    return _search(
+        _nearest, reference, queries, count, np.int32, few_nearest.few_nearest if few else nearest_kernel, element
+    )
 
 
 def distance_field(xyz: Reals, offsets: Reals, count: int | None = None) -> Reals:
@@ -45,7 +49,7 @@ def _search(
     queries: Reals,
     width: int,
     dtype: type,
-    setting: float = 0,
+    setting: Any = 0,
     element: str = "float32",
     constant: NDArray | int = 0,
 ) -> NDArray:
@@ -72,16 +76,16 @@ def _each_cloud(code: Builder, kernel: Callable[..., None], element: str, channe
         kernel(code, columns, asked, found, rows, setting, pointer(constant))
 
 
-def _farthest(code: Builder, cloud: Columns, _queries: Table, output: Table, *_: Any) -> None:
-    code.call(sampling.farthest_points, cloud, output.start, output.channels)
+def _farthest(code: Builder, cloud: Columns, _queries: Table, output: Table, _rows: Expr, kernel: Any, *_: Any) -> None:
+    code.call(kernel, cloud, output.start, output.channels)
 
 
 def _ball(code: Builder, cloud: Columns, queries: Table, output: Table, rows: Expr, limit: float, _: Pointer) -> None:
     code.call(sampling.ball_query, cloud, queries, limit, output, rows)
 
 
-def _nearest(code: Builder, cloud: Columns, queries: Table, output: Table, rows: Expr, *_: Any) -> None:
-    code.call(nearest_kernel, cloud, queries, output, rows)
+def _nearest(code: Builder, cloud: Columns, queries: Table, output: Table, rows: Expr, kernel: Any, *_: Any) -> None:
+    code.call(kernel, cloud, queries, output, rows)
 
 
 def _field(code: Builder, cloud: Columns, points: Table, output: Table, rows: Expr, reach: float, at: Pointer) -> None:

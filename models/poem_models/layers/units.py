@@ -151,7 +151,7 @@ class Linear(Folding):
 
     def unscaled(self, x: Tensor) -> Tensor:
         """Each row's product, before any pool, scale or bias."""
-        return self.product(x, self.weight) if self.training else x @ self.constants()["matrix"]
+        return self.product(x, self.factors()) if self.training else x @ self.constants()["matrix"]
 
     def factors(self) -> Tensor:
         """The weights as the product sees them."""

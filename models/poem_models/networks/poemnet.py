@@ -28,31 +28,43 @@ class Shape(NamedTuple):
 
     width: int  # of the first level
     centres: Sequence[int]  # of each level
-    depth: int  # the blocks of a level, which work on a centre's neighbours and on itself in turn
+    depth: int  # the blocks of a level, which work on a centre itself and on its neighbours in turn
     radius: float  # of a patch, in a cloud of radius 1
     patch: int  # the most points that a patch takes
     neighbours: int
     sized: bool = False  # clouds come in their real size, which the network measures and then divides out
 
 
+class PatchLinear(Linear):
+    """A pooled layer on `patch_offsets` and other channels. Its weights are in units of the patch's radius."""
+
+    units: Tensor
+
+    def __init__(self, extra: int, outputs: int, radius: float) -> None:
+        super().__init__(4 + extra, outputs, pool=True)
+        self.register_buffer("units", torch.tensor([1 / radius] * 3 + [radius**-2] + [1.0] * extra), persistent=False)
+        # Each channel starts by asking how near the patch comes to one place in or around it.
+        self.weight.data[:, :3] = F.normalize(torch.randn(outputs, 3), dim=1) * torch.rand(outputs, 1).sqrt()
+        self.weight.data[:, 3] = -0.6 * torch.rand(outputs).sqrt()
+
+    def factors(self) -> Tensor:
+        return self.weight * self.units
+
+
 class Patches(nn.Module):
     """A centre's first features, from its place and from the points around it."""
 
-    def __init__(self, channels: int, width: int, radius: float) -> None:
+    def __init__(self, channels: int, width: int, radius: float, count: int) -> None:
         super().__init__()
-        self.shape = Unit(channels + 1, width, binary=False, pool=True)
+        self.radius, self.count = radius, count
+        self.shape = Unit(channels + 1, width, binary=False)
+        self.shape.linear = PatchLinear(channels - 3, width, radius)
         self.place = Unit(3, width, binary=False)
-        # Each channel starts by asking how near the patch comes to one place in or around it.
-        weight = self.shape.linear.weight.data
-        weight[:, :3] = F.normalize(torch.randn(width, 3), dim=1) * torch.rand(width, 1).sqrt()
-        weight[:, 3] = -0.6 * torch.rand(width).sqrt()
-        self.scale = 1 / radius
 
-    def forward(self, xyz: Tensor, extra: Tensor | None, centres: Tensor, index: Tensor) -> Tensor:
-        offsets = patch_offsets(xyz * self.scale, centres * self.scale, index)
-        return self.shape(concatenate([offsets] if extra is None else [offsets, group(extra, index)])) + self.place(
-            centres
-        )
+    def forward(self, xyz: Tensor, extra: Tensor | None, centres: Tensor) -> Tensor:
+        index = ball_query(xyz, centres, self.radius, self.count)
+        parts = [patch_offsets(xyz, centres, index), *([] if extra is None else [group(extra, index)])]
+        return self.shape(concatenate(parts)) + self.place(centres)
 
 
 class Level(nn.ModuleList):
@@ -61,8 +73,7 @@ class Level(nn.ModuleList):
 
     def forward(self, x: Tensor, neighbours: Tensor) -> Tensor:
         for number, block in enumerate(self):
-            looks_around = number % 2 == 1 or len(self) == 1
-            x = block(x, neighbours if looks_around else None)
+            x = block(x, neighbours if number % 2 else None)
         return x
 
 
@@ -77,7 +88,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.shape = shape
         self.widths = [shape.width << level for level in range(len(shape.centres))]
-        self.patches = Patches(spec.channels, shape.width, shape.radius)
+        self.patches = Patches(spec.channels, shape.width, shape.radius, shape.patch)
         self.down = nn.ModuleList(Block(*widths, binary=spec.binary) for widths in pairwise(self.widths))
         self.levels = nn.ModuleList(Level(width, shape.depth, spec.binary) for width in self.widths)
         self.cloud = Block(2 * self.widths[-1], 2 * self.widths[-1], binary=spec.binary)
@@ -89,7 +100,7 @@ class Encoder(nn.Module):
             picks = farthest_points(xyz, count, None if found else _CANDIDATES * count)
             centres = group(xyz, picks)
             if down is None:
-                x = self.patches(xyz, extra, centres, ball_query(xyz, centres, shape.radius, shape.patch))
+                x = self.patches(xyz, extra, centres)
             else:
                 below = nearest(xyz, centres, shape.neighbours)
                 x = down(x, below, picks, concatenate([neighbour_max(x, below), group(x, picks)]))
@@ -145,8 +156,7 @@ class Segmenter(PoemNet):
         self.up = nn.ModuleList(Block(2 * width, width, binary=binary) for width in widths)
         self.levels = nn.ModuleList(Level(width, 2, binary) for width in widths)
         self.spread = Unit(widths[0], _POINT_WIDTH, binary=False)
-        self.own = Unit(spec.channels, _POINT_WIDTH, binary=False)
-        self.patch = Unit(4, _POINT_WIDTH, binary=False, pool=True)
+        self.own = Patches(spec.channels, _POINT_WIDTH, shape.radius / 2, 8)
         self.points = nn.Sequential(*(Block(_POINT_WIDTH, _POINT_WIDTH, binary=binary) for _ in range(2)))
         self.norm, self.logits = BatchNorm(_POINT_WIDTH), Linear(_POINT_WIDTH, spec.classes, bias=True)
 
@@ -161,12 +171,8 @@ class Segmenter(PoemNet):
                 x = x + self.categories[number](self.one_hot(category))
             x = self.levels[number](skipped + (x if above is None else interpolate(centres, above, x)), neighbours)
             above = centres
-        first = slice(self.labelled if self.training and self.labelled else None)
-        own = xyz if extra is None else concatenate([xyz, extra])
-        here, own = (xyz, own) if first.stop is None else (xyz[:, first], own[:, first])
-        radius = self.encoder.shape.radius / 2
-        offsets = patch_offsets(xyz / radius, here / radius, ball_query(xyz, here, radius, 8))
-        x = interpolate(here, found[0].xyz, self.spread(x)) + self.own(own) + self.patch(offsets)
+        here = xyz[:, : self.labelled] if self.training and self.labelled else xyz
+        x = interpolate(here, found[0].xyz, self.spread(x)) + self.own(xyz, extra, here)
         return self.logits(self.norm(self.points(x)))
 
 

@@ -38,6 +38,7 @@ def prepare_kernels(graph: ir.Graph) -> None:
 
     rewrite(graph, _real_sign, _pool_in_slices, _copy_centres)
     rewrite(graph, search_columns)
+    rewrite(graph, _read_callers_points)
 
 
 def _real_sign(node: ir.Node, tape: Tape) -> ir.Value | None:
@@ -57,6 +58,16 @@ def _pool_in_slices(node: ir.Node, tape: Tape) -> ir.Value | None:
         return source
     how = Pool.of(node).how
     return tape.add(Merge(how), tape.add(Partial(how), source))
+
+
+def _read_callers_points(node: ir.Node, tape: Tape) -> ir.Value | None:
+    """Transposing and copying read nothing past a row's end, so they need no padded copy of the points."""
+    if node.op_type == "Columns" and (load := made_by(inputs_of(node)[0], "Load")):
+        return tape.like(node, inputs_of(load))
+    group = made_by(inputs_of(node)[0], "Group") if node.op_type == "Copy" else None
+    if group and (load := made_by(inputs_of(group)[0], "Load")):
+        return tape.like(node, [tape.like(group, [*inputs_of(load), inputs_of(group)[1]])])
+    return None
 
 
 def _copy_centres(node: ir.Node, tape: Tape) -> ir.Value | None:

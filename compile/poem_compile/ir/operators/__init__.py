@@ -2,7 +2,7 @@
 
 from poem_compile.ir.operators.base import Operator
 from poem_compile.ir.operators.bits import BitProduct, Bits, CountThreshold, Origin, Real, Threshold
-from poem_compile.ir.operators.geometry import BallQuery, DistanceField, FarthestPoints, Nearest, Search
+from poem_compile.ir.operators.geometry import BallQuery, DistanceField, FarthestPoints, Nearest, PatchProduct, Search
 from poem_compile.ir.operators.movement import Concat, Copy, Group, Load, LoadCategory, Store, Take
 from poem_compile.ir.operators.reals import Across, Dense, Elementwise, Pool, Sign, Transform
 
@@ -24,6 +24,7 @@ __all__ = [
     "Nearest",
     "Operator",
     "Origin",
+    "PatchProduct",
     "Pool",
     "Real",
     "Search",

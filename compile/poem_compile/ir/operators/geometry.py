@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
 
 from poem_compile.ir.elementwise import Reals
 from poem_compile.ir.operators.base import Array, Extent, Operator
+from poem_compile.ir.operators.reals import Dense
 from poem_compile.ir.types import BITS, CLOUD, INDEX, REAL, Rows, Type, require, require_elements
 
 
@@ -112,6 +114,38 @@ class DistanceField(Search):
 
     def extent(self, result: Type, operands: Sequence[Type]) -> Extent:
         return super().extent(result, operands)._replace(parameters=self.offsets.size)
+
+
+@dataclass(frozen=True, eq=False)
+class PatchProduct(Search):
+    """For each centre, the maximum over its neighbours of (offset, |offset|^2, the neighbour's extra) @ weights."""
+
+    weights: Reals  # (inputs, channels)
+    padded: bool = False  # the index repeats its first entry only to fill up a short list
+
+    MOST_INPUTS: ClassVar[int] = 16
+    reads_whole = (0, 3)
+
+    def type_rule(self, xyz: Type, centres: Type, index: Type, extra: Type | None = None) -> Type:
+        _require_points([xyz, centres], REAL)
+        require_elements([index], INDEX)
+        require(index.rows[:-1] == centres.rows, "it needs a list of neighbours for each centre")
+        require(extra is None or (extra.element, extra.rows) == (REAL, xyz.rows), "it needs reals for each point")
+        inputs = xyz.channels + 1 + (extra.channels if extra else 0)
+        require(len(self.weights) == inputs <= self.MOST_INPUTS, "it needs a row of weights for each of a few inputs")
+        return centres._replace(channels=self.weights.shape[1])
+
+    def meaning(self, *operands: Array) -> Array:
+        return Dense(self.weights).meaning(self._edges(*operands)).max(axis=1)
+
+    def rounding(self, operands: Sequence[Array]) -> Array | float:
+        return Dense(self.weights).rounding([np.abs(self._edges(*operands)).max(axis=1)])
+
+    @staticmethod
+    def _edges(xyz: Array, centres: Array, index: Array, *extra: Array) -> Array:
+        offsets = xyz[index[..., 0]] - centres[:, None]
+        lengths = np.square(offsets).sum(axis=2, keepdims=True)
+        return np.concatenate([offsets, lengths, *(table[index[..., 0]] for table in extra)], axis=2)
 
 
 def _require_points(operands: Sequence[Type], element: ir.DataType) -> None:
