@@ -6,6 +6,7 @@ import onnx_ir as ir
 from poem_compile.frontend import Imported
 from poem_compile.ir import graph as rows
 from poem_compile.ir.operators import (
+    Across,
     BallQuery,
     Concat,
     Dense,
@@ -83,6 +84,16 @@ class Sketch:
     def nearest(self, count, reference=None, queries=None):
         reference = reference or self.points
         return self.add(Nearest(count), reference, queries or reference)
+
+    def patches(self, centres, index, width, extra=None):
+        offsets = self.apply("Sub", self.group(self.points, index), centres)
+        parts = [offsets, self.add(Across("sum"), self.apply("Mul", offsets, offsets))]
+        return self.pool(self.real(self.concat(*parts, *([self.group(extra, index)] if extra else [])), width))
+
+    def rise(self, products, index, picks=None):
+        return self.apply(
+            "Sub", self.pool(self.group(products, index)), self.group(products, picks) if picks else products
+        )
 
     def graph(self, output):
         return ir.Graph([self.points], [output], nodes=self.nodes, opset_imports={rows.DOMAIN: 1})

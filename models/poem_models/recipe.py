@@ -45,6 +45,7 @@ class Recipe:
     sparse: float = _setting(0.0, "the share of clouds that only lose points", 0, 1)
     fewest_points: int = _setting(128, "that those clouds may be left with; the model calls fewer unknown", 1)
     outliers: float = _setting(0.0, "the share of a classifier's clouds that are generated, and of no class", 0, 0.5)
+    mix: float = _setting(0.0, "the share of a classifier's clouds in which part is another cloud's", 0, 0.5)
     label_smoothing: float = _setting(0.1, "the share of each target that is spread over all classes", 0, 1)
     reconstruction: float = _setting(RECONSTRUCTION, "the weight of POEM's reconstruction loss, lambda")
     em: float = _setting(EM, "the weight of POEM's EM term, tau")

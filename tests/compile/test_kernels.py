@@ -67,6 +67,20 @@ def geometry():
     return net.imported(net.concat(*results))
 
 
+def residual():
+    """Patches with and without other channels, small samples and searches, and rises of byte and 16-bit counts."""
+    net = Sketch(8)
+    centres = net.sample(net.points, 45, among=150)
+    x = net.patches(centres, net.ball(13, 0.5, centres), 70)
+    wide = net.patches(centres, net.nearest(4, net.points, centres), 260, net.real(net.points, 5))
+    near = net.nearest(5, centres)
+    x = net.apply("Add", x, net.activation(net.norm(net.rise(net.binary(net.norm(x), 70), near))))
+    picks = net.add(FarthestPoints(13), centres)
+    below = net.nearest(12, centres, net.group(centres, picks))
+    scaled = net.apply("Mul", net.rise(net.binary(net.norm(wide), 33), below, picks), net.random.random(33))
+    return net.imported(net.concat(scaled, net.group(x, picks), net.pool(x), net.group(wide, picks)))
+
+
 def reals():
     net = Sketch(3)
     features = net.real(net.points, 37)
@@ -91,7 +105,7 @@ def expected(network, points):
     return evaluate(network().graph, grid_cloud(points, points))
 
 
-@pytest.mark.parametrize("network", [products, geometry, reals])
+@pytest.mark.parametrize("network", [products, geometry, residual, reals])
 @pytest.mark.parametrize("schedule", MACHINES)
 def test_kernels_agree_with_numpy(schedule, network):
     target, machine = MACHINES[schedule]

@@ -16,6 +16,7 @@ from poem_compile.passes.note_sampled_order import note_sampled_order
 from poem_compile.passes.pool_early import pool_early
 from poem_compile.passes.recognise_bit_products import recognise_bit_products
 from poem_compile.passes.split_products import split_products
+from poem_compile.passes.subtract_counts import subtract_counts
 from poem_runtime.format.records import Layer
 
 Observer = Callable[[str, ir.Graph], None]
@@ -25,6 +26,7 @@ OPTIMISATIONS: tuple[Pass, ...] = (
     hoist_channelwise,
     pool_early,
     fuse_patches,
+    subtract_counts,
     split_products,
     fold_thresholds,
     note_sampled_order,

@@ -13,7 +13,6 @@ from poem_models.training import scanning
 from poem_runtime.preparation.preprocess import to_frame
 from poem_runtime.preparation.rotations import random_rotations, upright
 
-NO_CLASS = -1
 _PREPARED_AT_ONCE = 32
 
 
@@ -22,7 +21,8 @@ class Batch:
     points: Tensor
     features: Tensor | None  # rows of the network's `prepare`, if it has one
     category: Tensor | None
-    target: Tensor  # NO_CLASS for an outlier
+    target: Tensor
+    shares: Tensor | None = None  # of each class in a cloud, where some are mixtures or outliers
 
     def target_for(self, logits: Tensor) -> Tensor:
         """A thinned segmenter labels the first points only."""
@@ -44,7 +44,7 @@ class Batches:
         self.counts = np.full(len(split), split.points.shape[1]) if split.counts is None else split.counts
         self.to_z_up = upright(self.preprocessing.up, "z").astype(np.float32)
         self.features: Tensor | None = None
-        varies = recipe.rotate != "none" or recipe.scans or recipe.sparse or recipe.outliers
+        varies = recipe.rotate != "none" or recipe.scans or recipe.sparse or recipe.outliers or recipe.mix
         if recipe.prepare and network.prepares and not varies:
             self.points = to_frame(split.points, self.preprocessing)
             for first in range(0, len(split), _PREPARED_AT_ONCE):
@@ -68,21 +68,26 @@ class Batches:
         return rng.permutation(shuffled[np.searchsorted(shares[:-1], marks)])
 
     def draw(self, clouds: np.ndarray, points: int, rng: np.random.Generator, *, augment: bool, views: bool) -> Batch:
-        """`views` makes some clouds sparse or scanned. `augment` distorts all, and puts in outliers."""
+        """`views` makes some clouds sparse or scanned. `augment` distorts all, and makes outliers and mixtures."""
         total, fixed = self.points.shape[1], self.features is not None
         if self.network.thins:
             self.network.thin(points / total)
         length = total if self.network.thins else min(points, total)
         labels, parts, shuffle = self.split.labels[clouds], self.split.parts, rng.permutation(total)
         rows, sample = np.tile(shuffle, (len(clouds), 1)), self.points[clouds].take(shuffle, axis=1)
+        shares = None
+        if augment and parts is None and (self.recipe.outliers or self.recipe.mix):
+            shares = (labels[:, None] == np.arange(self.network.spec.classes)).astype(np.float32)
         for place, (count, chance) in enumerate(zip(self.counts[clouds], rng.random(len(clouds)), strict=True)):
-            if augment and parts is None and chance > 1 - self.recipe.outliers:
-                labels[place] = NO_CLASS
+            if shares is not None and chance > 1 - self.recipe.outliers:
+                shares[place] = 1 / shares.shape[1]  # it should look as much like one class as like any other
                 self._make_outlier(sample[place], rng)
             elif count < total or (views and chance < self.recipe.scans + self.recipe.sparse):
                 self._view(sample[place], rows[place], count, chance if views else 1, rng)
         if not fixed:
             sample = to_frame(self._moved(sample, rng, augment), self.preprocessing)
+        if shares is not None:
+            _mix(sample, shares, int(self.recipe.mix * len(clouds)), rng)
         if augment and not fixed and not self.network.centred:
             shifts = np.zeros((len(clouds), sample.shape[2]), np.float32)
             shifts[:, :3] = rng.uniform(-self.recipe.shift, self.recipe.shift, (len(clouds), 3))
@@ -93,6 +98,7 @@ class Batches:
             None if self.features is None else self.features[chosen].to(self.device, torch.float32),
             self._tensor(labels) if self.split.description.categories else None,
             self._tensor(labels if parts is None else parts[chosen]),
+            None if shares is None else self._tensor(shares),
         )
 
     def _view(self, cloud: np.ndarray, rows: np.ndarray, count: int, chance: float, rng: np.random.Generator) -> None:
@@ -144,3 +150,19 @@ class Batches:
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(values)).to(self.device)
+
+
+def _mix(clouds: np.ndarray, shares: np.ndarray, count: int, rng: np.random.Generator) -> None:
+    """In the first `count` clouds, what lies beyond a plane gives way to another cloud's points there.
+
+    The plane cuts off up to half, and the classes are mixed as the points are. No one part can then decide a class.
+    """
+    for place in range(count):
+        pair = clouds[[place, -1 - place]]
+        depths = pair[..., :3] @ rng.standard_normal(3, np.float32)
+        beyond = depths < np.sort(depths[0, :128])[int(min(128, depths.shape[1]) * rng.uniform(0, 0.5))]
+        beyond[0] = ~beyond[0]
+        rows, sources = np.divmod(np.flatnonzero(beyond.T), 2)  # in turn, so that the result is still shuffled
+        chosen = (sources * depths.shape[1] + rows)[np.arange(depths.shape[1]) % len(rows)]
+        clouds[place] = pair.reshape(-1, pair.shape[2]).take(chosen, axis=0)
+        shares[place] += (shares[-1 - place] - shares[place]) * sources.mean()

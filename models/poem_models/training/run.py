@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from poem_models.networks.base import Network
 from poem_models.recipe import Recipe
 from poem_models.training.averaging import Average
-from poem_models.training.batches import NO_CLASS, Batch, Batches
+from poem_models.training.batches import Batch, Batches
 from poem_models.training.confidence import calibration_for
 from poem_models.training.machine import Machine
 from poem_models.update import PoemUpdate
@@ -34,14 +34,12 @@ class Objective(nn.Module):
     def forward(self, batch: Batch, taught: Tensor | None) -> Tensor:
         logits = batch.logits(self.network)
         rows = logits.flatten(0, -2)
-        target = batch.target_for(logits).flatten()
-        loss = F.cross_entropy(rows, target.clamp(min=0), label_smoothing=self.recipe.label_smoothing, reduction="none")
+        target = batch.target_for(logits).flatten() if batch.shares is None else batch.shares
+        loss = F.cross_entropy(rows, target, label_smoothing=self.recipe.label_smoothing)
         if taught is not None:
             soft_target = taught[:, : logits.shape[1]].flatten(0, -2).softmax(-1)
-            loss = loss.lerp(F.cross_entropy(rows, soft_target, reduction="none"), self.recipe.distillation)
-        if self.recipe.outliers:  # an outlier should look as much like one class as like any other
-            loss = torch.where(target == NO_CLASS, -rows.log_softmax(1).mean(1), loss)
-        return sum(self.network.take_penalties(), loss.mean())
+            loss = loss.lerp(F.cross_entropy(rows, soft_target), self.recipe.distillation)
+        return sum(self.network.take_penalties(), loss)
 
 
 class Run:

@@ -73,6 +73,10 @@ def _read_callers_points(node: ir.Node, tape: Tape) -> ir.Value | None:
 def _copy_centres(node: ir.Node, tape: Tape) -> ir.Value | None:
     """A Group is only a view through an index. Edges read centres through another, and a kernel follows only one."""
     view = node.outputs[0]
-    if node.op_type != "Group" or edge_group(view) or [user.op_type for user in view.consumers()] == ["Copy"]:
+    if (
+        node.op_type != "Group"
+        or edge_group(view)
+        or all(user.op_type in ("Copy", "Real") for user in view.consumers())
+    ):
         return None
     return tape.add(Copy(), tape.like(node, inputs_of(node)))
