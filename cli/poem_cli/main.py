@@ -17,7 +17,7 @@ EXTRAS = {
     "train": ("torch", "onnxscript", "safetensors", "tqdm", "h5py"),
     "clouds": ("trimesh", "pypcd4", "laspy", "lazrs", "scipy"),
     "e57": ("pye57", "pyquaternion"),
-    "recordings": ("rosbags", "mcap", "lz4", "zstandard", "ruamel"),
+    "recordings": ("rosbags", "mcap", "apsw", "lz4", "zstandard", "ruamel"),
     "report": ("jinja2", "markupsafe"),
 }
 
