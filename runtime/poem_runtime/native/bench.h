@@ -5,7 +5,6 @@
 #include "board.h"
 #include "facts.h"
 #include "options.h"
-#include "sort.h"
 
 enum { WARM_UP_MS = 100, TIMING_MS = 1000, PROFILE_MS = 500, MIN_RUNS = 3, MAX_RUNS = 20000 };
 enum { KERNEL_COUNT = COUNT_OF(KERNELS), WATCH_MS = 500, FIRMWARE_LAG_MS = 2100 };
@@ -102,13 +101,18 @@ static void profile_kernels(workload work, profile *times) {
 }
 
 /* Time calls for a second, or `wanted` of them. Gives their number, and the times in rising order. */
-static int32_t time_calls(workload *work, int32_t wanted, keyed *times, double *total) {
+static int32_t time_calls(workload *work, int32_t wanted, double *times, double *total) {
     int32_t runs = 0;
     for (double watched = 0; wanted ? runs < wanted : runs < MAX_RUNS && (runs < MIN_RUNS || *total < TIMING_MS);) {
-        *total += times[runs++].key = time_call(work);
+        *total += times[runs++] = time_call(work);
         if (*total > watched + WATCH_MS) watched = *total, throttle_count();
     }
-    sort(times, runs);
+    for (int32_t gap = runs / 2; gap; gap = gap == 2 ? 1 : gap * 5 / 11) /* Shell sort */
+        for (int32_t next = gap; next < runs; next++)
+            for (int32_t at = next; at >= gap && times[at] < times[at - gap]; at -= gap) {
+                double larger = times[at - gap];
+                times[at - gap] = times[at], times[at] = larger;
+            }
     return runs;
 }
 
@@ -124,7 +128,7 @@ static int bench(const options *given) {
     work.output = allocate(output_size(work.input.points));
     double count_before = throttle_count(), first = time_call(&work), total = 0;
     for (double spent = first; spent < WARM_UP_MS;) spent += time_call(&work);
-    keyed *times = allocate((given->runs ?: MAX_RUNS) * sizeof(keyed));
+    double *times = allocate((given->runs ?: MAX_RUNS) * sizeof(double));
     int32_t runs = time_calls(&work, given->runs, times, &total);
     /* Read at once, while the core is still hot and at its working clock. */
     double clock = clock_mhz(), temperature = temperature_c(), peak = peak_memory_bytes();
@@ -144,8 +148,8 @@ static int bench(const options *given) {
          runs, given->file_count ? "given" : "generated", work.input.points);
     SHOW(true, ", \"threads\": %d, \"warmup_ms\": %6", "threads      %d\nfirst call   %3 ms\n", given->threads, first);
     SHOW(true, ", \"latency_ms\": {\"min\": %6, \"median\": %6, \"p99\": %6}",
-         "latency      min %3, median %3, p99 %3 ms\n", times[0].key,
-         (times[(runs - 1) / 2].key + times[runs / 2].key) / 2, times[(runs * 99 + 99) / 100 - 1].key);
+         "latency      min %3, median %3, p99 %3 ms\n", times[0],
+         (times[(runs - 1) / 2] + times[runs / 2]) / 2, times[(runs * 99 + 99) / 100 - 1]);
     SHOW(true, ", \"clouds_per_second\": %3", "throughput   %1 clouds/s\n", 1000.0 * runs / total);
     SHOW(false, peak > 0 ? ", \"peak_memory_bytes\": %z" : ", \"peak_memory_bytes\": null", "", (size_t)peak);
     SHOW(peak > 0, "", "peak memory  %2 MB\n", peak / 1e6);
