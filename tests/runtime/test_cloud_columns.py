@@ -42,6 +42,13 @@ def test_headers_that_say_nothing(tmp_path, header):
     np.testing.assert_array_equal(read_cloud(table_file(tmp_path, "a.csv", [XYZ, INTENSITY], header)).points, XYZ)
 
 
+@pytest.mark.parametrize("header, after", [("Signal strength X Y Z", []), ("# range x y z", [LABELS])])
+def test_headers_with_more_or_fewer_words_than_columns(tmp_path, header, after):
+    np.testing.assert_array_equal(
+        read_cloud(table_file(tmp_path, "a.txt", [INTENSITY / 7, XYZ, *after], header)).points, XYZ
+    )
+
+
 def test_a_title_with_a_word_for_each_column_is_no_header(tmp_path):
     assert len(read_cloud(table_file(tmp_path, "a.txt", [XYZ, INTENSITY], "Scan of the yard"))) == 50
 
@@ -51,7 +58,7 @@ def test_a_title_with_a_word_for_each_column_is_no_header(tmp_path):
     [
         ("Zeit,Rechts,Hoch,Oben", "no column x among zeit, rechts", "Rechts,Hoch,Oben"),
         ("time,range,azimuth,elevation", "no column x", "t,x,y,z"),
-        ("time,lat,lon,alt", "degrees", "lat,lon,alt"),
+        ("time,lat,lon,alt,", "degrees", "lat,lon,alt"),
         ("X2,X1,Y1,Z1", "more than one column for x: x2, x1", "X1,Y1,Z1"),
     ],
 )

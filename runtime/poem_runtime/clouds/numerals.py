@@ -1,7 +1,9 @@
 """Numbers in text files, as other systems and locales print them."""
 
+import io
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
@@ -24,10 +26,16 @@ def open_text(path: Path) -> TextIO:
 
 
 def bounded_lines(file: TextIO) -> Iterator[str]:
-    while line := file.readline(MAX_LINE):
-        if len(line) == MAX_LINE:
-            raise PoemError(f"a line is longer than {MAX_LINE:,} characters; expected one point on each line")
-        yield line
+    """A file's lines, without reading the whole of one that never ends."""
+
+    def batches() -> Iterator[list[str]]:
+        while text := file.read(MAX_LINE) + file.readline(MAX_LINE):
+            lines = io.StringIO(text).readlines()
+            if len(lines[-1]) >= MAX_LINE:
+                raise PoemError(f"a line is longer than {MAX_LINE:,} characters; expected one point on each line")
+            yield lines
+
+    return chain.from_iterable(batches())
 
 
 def plain_numbers(text: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ def read_ptx(path: Path) -> Cloud:
     blocks: list[np.ndarray] = []
     withheld = 0
     with open_text(path) as file:
-        lines = (line for line in bounded_lines(file) if not line.isspace())
+        lines = filterfalse(str.isspace, bounded_lines(file))
         while header := list(islice(lines, HEADER_LINES)):
             count, matrix = _parse_header(header)
             check_count(sum(map(len, blocks)) + count)

@@ -140,11 +140,22 @@ def _column_names(preamble: list[str], cells: list[str], dialect: _Dialect) -> l
                     raise PoemError(f"the header names {len(names)} columns but the first point has {len(cells)}")
                 if header is dialect and header.separator:
                     return names
+                if aligned := _aligned(names, len(cells)):
+                    return aligned
             # Words between spaces, or before empty cells, may as well be a title.
             is_header = sum(map(is_known, names)) > 1 or (header.separator and sum(map(bool, names)) >= 3)
-            if len(names) == len(cells) and is_header and (header is dialect or any(map(is_known, names))):
-                candidates.append(names)
+            fits = len(names) == len(cells) or (header.separator and not any(cells[len(names) :]))
+            if fits and is_header and (header is dialect or any(map(is_known, names))):
+                candidates.append(names + [""] * (len(cells) - len(names)))
     return max(candidates, key=lambda names: sum(map(is_known, names)), default=[])
+
+
+def _aligned(words: list[str], width: int) -> list[str] | None:
+    """Names between spaces may hold spaces too, as in `Time stamp X Y Z`. The end that has only known ones is sure."""
+    first_axis = min(columns[0] for columns in find_axes(words))
+    if len(words) > width and len(words) - first_axis <= width and all(map(is_known, words[first_axis:])):
+        return words[-width:]
+    return words if len(words) < width and first_axis and all(map(is_known, words)) else None
 
 
 def _choose_columns(names: list[str], given: Columns, lines: list[str], dialect: _Dialect) -> dict[str, int]:
@@ -206,15 +217,19 @@ class _Parser:
         separator = self.dialect.separator
         if self.dialect.decimal_comma and separator != ",":
             block = [line.replace(",", ".") for line in block]
-        too_long = self.width and any(len(line.split(separator)) > self.width for line in block)
-        if too_long or any(map(SUMMARY_ROW.match, block[-4:])):
+        if any(map(SUMMARY_ROW.match, block[-4:])):
+            return None
+        # Reading every column, NumPy itself checks that rows are alike; reading some, it passes over spare cells.
+        some = None if len(self.columns) == self.width else self.columns
+        if some and self.width and any(len(line.split(separator)) > self.width for line in block):
             return None
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # a block of blank lines
-                return np.loadtxt(block, delimiter=separator, usecols=self.columns, comments=None, ndmin=2)
+                rows = np.loadtxt(block, delimiter=separator, usecols=some, comments=None, ndmin=2)
         except ValueError:
             return None
+        return rows if some else rows[:, self.columns] if rows.shape[1] == self.width else None
 
     def _parse_line(self, line: str, number: int) -> list[float] | None:
         cells = self.dialect.split(line)
