@@ -22,28 +22,36 @@ class Entry:
     recipe: dict[str, Any] = field(default_factory=dict)  # the training settings that differ from `Recipe`'s
 
 
-def _poemnet(summary: str, classify: tuple, segment: tuple) -> Entry:
+_POEMNET_RECIPE = {
+    "first_points": MAX_MODEL_POINTS,  # its time goes on centres, so fewer points would save little
+    "labelled_points": 128,
+    "learning_rate": 0.012,
+    "weight_decay": 0.1,
+    "balance": 0.5,
+    "sparse": 0.1,
+    "outliers": 0.03,
+}
+
+
+def _poemnet(summary: str, **sizes: tuple) -> Entry:
     names = ("width", "centres", "depth", "radius", "patch", "neighbours")
-    options = {
-        task: dict(zip(names, sizes, strict=True)) for task, sizes in zip(TASKS, (classify, segment), strict=True)
-    }
-    recipe = {
-        "first_points": MAX_MODEL_POINTS,
-        "learning_rate": 0.012,
-        "balance": 0.5,
-        "outliers": 0.03,
-        "labelled_points": 256,
-    }
-    return Entry("poemnet:poemnet", summary, options=options, for_real_sizes={"sized": True}, recipe=recipe)
+    options = {task: dict(zip(names, values, strict=True)) for task, values in sizes.items()}
+    return Entry("poemnet:poemnet", summary, options=options, for_real_sizes={"sized": True}, recipe=_POEMNET_RECIPE)
 
 
 NETWORKS = {
-    "poemnet-tiny": _poemnet("poemnet at its quickest", (192, [32], 1, 0.35, 32, 8), (64, [64, 16], 1, 0.3, 24, 8)),
+    "poemnet-tiny": _poemnet(
+        "poemnet at its quickest", classify=(192, [32], 1, 0.35, 32, 8), segment=(64, [64, 16], 1, 0.3, 24, 8)
+    ),
     "poemnet": _poemnet(
-        "A residual network shaped for 1-bit kernels", (128, [64, 16], 3, 0.3, 40, 8), (96, [96, 24], 2, 0.22, 24, 8)
+        "A residual network shaped for 1-bit kernels",
+        classify=(128, [64, 16], 3, 0.3, 40, 8),
+        segment=(96, [96, 24], 2, 0.22, 24, 8),
     ),
     "poemnet-large": _poemnet(
-        "poemnet at its most accurate", (192, [96, 24], 3, 0.28, 48, 8), (128, [256, 64, 16], 3, 0.15, 24, 8)
+        "poemnet at its most accurate",
+        classify=(192, [96, 24], 3, 0.28, 48, 8),
+        segment=(128, [256, 64, 16], 3, 0.15, 24, 8),
     ),
     "pointnet": Entry("pointnet:pointnet", "PointNet with both T-Nets"),
     "pointnet-lite": Entry("pointnet:pointnet_lite", "PointNet without T-Nets"),
