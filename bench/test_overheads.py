@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import poem_compile
+import poem_runtime
 from poem_runtime.artifact import read
 from poem_runtime.devices.bench import benchmark as time_in_c
 from speed.artifacts import CLASSIFIERS, compiled, ours, source, weights_of
@@ -67,6 +68,18 @@ def test_python_call_overhead(result):
         in_c.append(time_in_c(artifact, clouds=point, runs=2000)["latency_ms"]["min"])
     result.milliseconds |= {"C, least": min(in_c), "Python, least": min(in_python)}
     result.at_most(10, "overhead, microseconds", 1e3 * (min(in_python) - min(in_c)))
+    result.conclude()
+
+
+@pytest.mark.parametrize("points, goal", [(1024, 20), (20_000, 100)])
+def test_predict_overhead(points, goal, timed):
+    """`predict` on raw scans, less `model(points)` on the very inputs that it makes of them."""
+    model, scans = poem_runtime.load(compiled(source("pointnet-lite"))), clouds(points=points, count=16) * 1000
+    inputs = [model.predict(scan).inputs for scan in scans]
+    result = timed({"predict": Contender(model.predict, scans), "model(points)": Contender(model, inputs)})
+    result.at_most(
+        goal, "overhead, microseconds", 1e3 * (result.milliseconds["predict"] - result.milliseconds["model(points)"])
+    )
     result.conclude()
 
 

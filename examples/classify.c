@@ -21,11 +21,12 @@ int main(void) {
     int32_t label;
     int status = poem_model_open(&context, POEM_MODEL_POINTS, 2, NULL, 0);
     if (status == POEM_MODEL_OK) status = poem_model_predict(context, &cloud, 0, &label, NULL);
+    int unknown = status == POEM_MODEL_OK && poem_model_last_result(context)->unknown;
     poem_model_close(context);
     if (status != POEM_MODEL_OK) {
         fprintf(stderr, "%s\n", poem_model_error(status));
         return 1;
     }
-    puts(poem_model_label(label));
+    puts(unknown ? "unknown" : poem_model_label(label));
     return 0;
 }

@@ -189,6 +189,7 @@ def _network_digest(imported: Imported) -> str:
     digest = hashlib.sha256(repr((imported.description, imported.input_layout)).encode())
     for node in imported.graph:
         constants = [value.const_value for value in node.inputs if value]
-        for part in (node.op_type, node.outputs[0].shape, *constants, *(a.value for a in node.attributes.values())):
+        parts: list[Any] = [node.op_type, node.outputs[0].shape, *constants]
+        for part in (*parts, *(attribute.value for attribute in node.attributes.values())):
             digest.update(part.tobytes() if hasattr(part, "tobytes") else repr(part).encode())
     return digest.hexdigest()[:12]

@@ -28,7 +28,12 @@ def test_compile_needs_no_system_tools_and_writes_every_file(folder, capsys, mon
     )
     printed = capsys.readouterr().out
     assert all(layer.name in printed for layer in artifact.read("My net.poem").manifest.layers)
-    names = {"poem-run", "libpoem_my_net.so", "libpoem_my_net.a", "poem_my_net.h"}
+    names = {
+        "poem-run",
+        "libpoem_my_net.so",
+        "libpoem_my_net.a",
+        *(f"poem_my_net{end}" for end in (".h", ".pc", "-config.cmake")),
+    }
     assert {file.name for file in (folder / "out").iterdir()} == names
 
 
@@ -52,7 +57,7 @@ def test_strict_names_a_layer_that_looks_binary():
         ("compile missing.onnx -o old.poem", "missing.onnx"),
         ("compile tiny.onnx -o old.poem --target pi6", "unknown target"),
         ("compile old.poem -o new.poem", "already compiled"),
-        ("compile tiny.onnx -o ./tiny.onnx", "the model itself"),
+        ("compile tiny.onnx -o ./tiny.onnx", "one of the inputs"),
         ("verify tiny.onnx", "not a .poem artifact"),
         ("verify old.poem --data missing.npy", "missing.npy"),
         ("verify old.poem --data shapes --clouds 0", "at least 1"),

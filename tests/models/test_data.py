@@ -83,7 +83,7 @@ def test_an_undivided_folder_has_no_test_split(tmp_path):
 
 def test_the_cache_is_used_until_a_file_changes(tmp_path, monkeypatch):
     root, reads = write_clouds(tmp_path / "set", "{name}"), []
-    monkeypatch.setattr(files, "read_cloud", lambda path: reads.append(path) or read_cloud(path))
+    monkeypatch.setattr(files, "read_cloud", lambda path, _: reads.append(path) or read_cloud(path))
     first = load(root, None, 32)
     np.testing.assert_array_equal(load(root, None, 32).points, first.points)
     assert len(reads) == 20

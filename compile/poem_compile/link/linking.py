@@ -6,7 +6,7 @@ from pathlib import Path
 
 from poem_compile.cpu.program import Program
 from poem_compile.cpu.targets import Architecture
-from poem_compile.link import elf_checks, toolchain
+from poem_compile.link import elf_checks, packages, toolchain
 from poem_compile.link.sources import header_name, shim_files
 from poem_compile.verify.self_test import Case
 from poem_runtime import kinds
@@ -29,7 +29,7 @@ class Linked(Artifact):
         return f"<Artifact {self.manifest.id} for {self.manifest.target}>"
 
     def save_standalone(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Write `poem-run`, a shared and a static library, and their header."""
+        """Write `poem-run`, a shared and a static library, their header, and the files by which builds find them."""
         outputs = standalone_outputs(folder, self.manifest.prefix)
         check_outputs(outputs)
         program = toolchain.link([*self.library, self.memory, self.runner], "-static", "--defsym=_DYNAMIC=_start")
@@ -37,7 +37,8 @@ class Linked(Artifact):
         for image in (program, shared):
             elf_checks.check(image, self.manifest.architecture)
         static = toolchain.archive(self.library, elf_checks.OPTIONAL_SYMBOLS)
-        for (path, kind), content in zip(outputs, (program, shared, static, self.header), strict=True):
+        texts = (write(self.manifest).encode() for write in (packages.cmake_package, packages.pkg_config))
+        for (path, kind), content in zip(outputs, (program, shared, static, self.header, *texts), strict=True):
             write_atomically(path, content, kind, executable=kind is kinds.PROGRAM)
         return [path for path, _ in outputs]
 
@@ -48,6 +49,8 @@ def standalone_outputs(folder: str | os.PathLike[str], prefix: str) -> list[tupl
         (Path(folder, f"lib{prefix}.so"), kinds.PROGRAM),
         (Path(folder, f"lib{prefix}.a"), kinds.STATIC_LIBRARY),
         (Path(folder, f"{prefix}.h"), kinds.C_HEADER),
+        (Path(folder, f"{prefix}-config.cmake"), packages.BUILD_FILE),
+        (Path(folder, f"{prefix}.pc"), packages.BUILD_FILE),
     ]
 
 

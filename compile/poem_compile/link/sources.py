@@ -43,7 +43,9 @@ def shim_files(manifest: Manifest, program: Program, case: Case) -> dict[str, by
         "self_test_output": case.expected.astype("<f4"),
         "pipeline": np.frombuffer(program.pipeline_constants, np.uint8),
     }
-    texts = {renamed(file.name): renamed(file.read_text()) for file in SHIM.iterdir() if file.suffix in (".c", ".h")}
+    texts = {
+        renamed(file.name): renamed(file.read_text("utf-8")) for file in SHIM.iterdir() if file.suffix in (".c", ".h")
+    }
     texts[header_name(manifest)] = texts[header_name(manifest)].replace("/* @FACTS@ */\n", renamed(_facts(manifest)))
     texts["program.h"] = _program_tables(manifest, program, case) + "".join(
         _embedded(f"{manifest.prefix}_{name}", f"{name}.bin", blob) for name, blob in blobs.items()

@@ -4,6 +4,7 @@ They are called directly and link no C library. `zig cc` would first build a lib
 target, which takes longer than compiling a network.
 """
 
+import os
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -62,7 +63,7 @@ def _combine(objects: Sequence[bytes], *command: str) -> bytes:
 def _zig() -> Path:
     import ziglang
 
-    return Path(ziglang.__file__).parent / "zig"
+    return Path(ziglang.__file__).parent / ("zig.exe" if os.name == "nt" else "zig")
 
 
 def _run(folder: Path, tool: str, *arguments: str) -> None:

@@ -141,7 +141,7 @@ def _find_gap(code: Builder, centred: Centred, count: Expr, allowed: Expr, stray
 
 def _channel_divisors(call: Call, count: Expr) -> dict[int, Expr]:
     code, steps = call.code, call.plan.steps
-    divisors = {}
+    divisors: dict[int, Expr] = {}
     for channel in steps.channels:
         columns, scale = [call.sample + column * call.pitch for column in steps.columns(channel)], steps.scale(channel)
         divisor = double(scale or 1)

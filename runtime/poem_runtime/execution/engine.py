@@ -17,7 +17,7 @@ from poem_runtime.execution.library import close_library, open_library
 from poem_runtime.format.description import UP_AXES, require_choice
 
 Reals = NDArray[np.float32]
-FLOAT32, FLOAT64, INT32 = map(np.dtype, (np.float32, np.float64, np.int32))
+FLOAT32, FLOAT64, INT32 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int32)
 BAD_COUNT = 2
 MAX_SCAN_POINTS = 2**31 - 1
 Observer = ctypes.CFUNCTYPE(None, c_void_p, c_int32, c_void_p, c_int32, c_int32, POINTER(c_int32))
@@ -68,9 +68,7 @@ class _Context:
 
     def watch(self, result: structures.Result, shape: tuple[int, int]) -> None:
         self.result = result
-        self.inputs = np.frombuffer((c_float * (shape[0] * shape[1])).from_address(result.inputs), FLOAT32).reshape(
-            shape
-        )
+        self.inputs = np.asarray((c_float * shape[1] * shape[0]).from_address(result.inputs))
 
 
 class InProcess:
