@@ -67,17 +67,14 @@ def measure(name: str, data: str, count: int | None) -> None:
         centred = cloud - cloud.mean(0)
         unprepared.append(model(centred / np.linalg.norm(centred, axis=1).max()).argmax())
 
-    print(
-        f"\n{name}, {len(scans):,} clouds\n\n| Clouds | Accuracy | Same label as clean | Unknown |\n| --- |"
-        + " ---: |" * 3
-    )
+    print(f"\n{name}, {len(scans):,} clouds\n")
+    print("| Clouds | Accuracy | Same label as clean | Unknown |\n| --- | ---: | ---: | ---: |")
     clean = np.array(answers["clean"])[:, 0]
     plain = np.column_stack([unprepared, np.zeros(len(scans))])
     for title, rows in {"only centred and scaled, through `model(points)`": plain, **answers}.items():
         labels, unknown = np.array(rows).T
-        print(
-            f"| {title} | {np.mean(labels == scans.labels):.1%} | {np.mean(labels == clean):.1%} | {unknown.mean():.1%} |"
-        )
+        shares = np.mean([labels == scans.labels, labels == clean, unknown], axis=1)
+        print(f"| {title} |", *(f"{share:.1%} |" for share in shares))
 
 
 if __name__ == "__main__":

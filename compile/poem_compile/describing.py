@@ -34,7 +34,7 @@ def described(imported: Imported, labels: Sequence[str] | None, preprocessing: d
         changes["scales"] = tuple(map(float, changes["scales"]))
     description = replace(plan.description, preprocessing=replace(plan.steps, **changes))
     if labels is not None:
-        description = replace(description, labels=_checked_labels(labels, plan))
+        description = replace(description, labels=_checked_labels(labels, imported.classes or max(plan.outputs, 2)))
     return replace(imported, description=description)
 
 
@@ -49,16 +49,14 @@ def pipeline_plan(imported: Imported) -> Plan | None:
     if steps.channels and steps.width != width:
         named = ", ".join(steps.channels)
         raise PoemError(f"x, y, z and {named} are {steps.width} numbers a point, but the graph takes {width}")
-    answer = getattr(imported, "answer", "scores")
-    if answer == "scores" and description.part_offsets and description.part_offsets[-1] > outputs:
+    if imported.answer == "scores" and description.part_offsets and description.part_offsets[-1] > outputs:
         raise PoemError(f"the description has {description.part_offsets[-1]} parts, but the graph {outputs} outputs")
-    return Plan(description, width, outputs, rows == POINTS, answer)
+    return Plan(description, width, outputs, rows == POINTS, imported.answer)
 
 
-def _checked_labels(labels: Sequence[str], plan: Plan) -> tuple[str, ...]:
+def _checked_labels(labels: Sequence[str], classes: int) -> tuple[str, ...]:
     if isinstance(labels, str):
         raise PoemError("labels must be a list of names, not one string")
-    names, expected = tuple(map(str, labels)), max(plan.outputs, 2)
-    if plan.answer != "class" and len(names) != expected:
-        raise PoemError(f"the graph tells {expected} classes apart, but {len(names)} names were given")
-    return names
+    if len(labels) != classes:
+        raise PoemError(f"the graph tells {classes} classes apart, but {len(labels)} names were given")
+    return tuple(map(str, labels))

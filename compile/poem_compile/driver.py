@@ -179,7 +179,7 @@ def _manifest(program: Program, imported: Imported, target: targets.Target) -> M
         code_bytes=sum(len(machine_code(code.object_file)) for code in program.code),
         constant_bytes=len(program.constants),
         self_test=SelfTest(0, "", 0),
-        answer=getattr(imported, "answer", "scores"),
+        answer=imported.answer,
         has_pipeline=bool(program.code[0].additions),
     )
 

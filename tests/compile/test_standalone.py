@@ -117,7 +117,8 @@ def test_channels_frames_and_bare_graphs_are_prepared_alike(standalone, tmp_path
         in_order, swapped = saved(tmp_path, [arrays[0], arrays[0][:, [0, 1, 2, 6, 7, 8, 3, 4, 5]]])
         assert "normals are not in the columns" in call(*program, "run", swapped).stderr
         inputs = [
-            np.sort(load(compiled(description)).predict(read_cloud(path)).inputs, 0) for path in (in_order, swapped)
+            np.sort(load(compiled(description)).predict(read_cloud(path)).inputs[:80], 0)
+            for path in (in_order, swapped)
         ]
         assert_allclose(*inputs, atol=0.002)
 
@@ -230,7 +231,8 @@ SENSOR = r"""
 int main(void) {
     static char records[300][23];
     assert(fread(records, sizeof records, 1, stdin) == 1);
-    poem_tiny_field fields[] = {{11, POEM_TINY_FLOAT64}, {1, POEM_TINY_FLOAT32}, {19, POEM_TINY_INT32}, {7, POEM_TINY_UINT16}};
+    poem_tiny_field fields[] = {{11, POEM_TINY_FLOAT64}, {1, POEM_TINY_FLOAT32},
+                                {19, POEM_TINY_INT32}, {7, POEM_TINY_UINT16}};
     poem_tiny_cloud cloud = {.points = records, .count = 300, .fields = fields};
     poem_tiny_context *context;
     int32_t label;

@@ -19,7 +19,7 @@ UTM = np.array([500_000, 5_400_000, 300])
 CAREFUL = replace(
     CLASSIFIER,
     preprocessing=Preprocessing(1024, "centre", "y", ("colors", "intensity"), scales=(255, 64), least_points=50),
-    calibration=Calibration(2.0, 0.4),
+    calibration=Calibration(2.0, 0.7),
 )
 UNSCALED = replace(SEGMENTER, preprocessing=Preprocessing(96, "none", channels=("intensity", "normals", "colors")))
 
@@ -149,7 +149,7 @@ def test_too_few_distinct_points_or_too_little_confidence_is_unknown():
     found = [model_of(CAREFUL).predict(painted(box(60, seed) * seed / 30, seed * 6)) for seed in range(1, 40)]
     for one in found:
         assert one.confidence == pytest.approx(softmax(one.logits / 2).max(), rel=1e-5)
-        assert (one.unknown, one.index) == (one.confidence < 0.4, one.logits.argmax())
+        assert (one.unknown, one.index) == (one.confidence < 0.7, one.logits.argmax())
     assert {one.unknown for one in found} == {True, False}
 
 

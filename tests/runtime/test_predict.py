@@ -108,6 +108,16 @@ def test_a_graph_without_a_description_gets_the_default_preprocessing_in_its_own
     assert model.predict(scan(500)).inputs.shape == (32, 3)
 
 
+def test_a_category_beyond_the_graphs_own_table_is_refused():
+    graph = onnx_model(SEGMENTER)
+    del graph.metadata_props[:]
+    model = load(poem_compile.compile(graph))
+    assert model.predict(scan(50), 1).labels.shape == (50,)
+    for call in (model, model.predict):
+        with pytest.raises(PoemError, match="from 0 to 1, not to 2"):
+            call(scan(50), 2)
+
+
 def test_the_moment_frame_undoes_a_rotation():
     points = np.random.default_rng(0).exponential(size=(256, 3)) * [3, 2, 1]
     turned = points @ rotations.random_rotations(1, "so3", np.random.default_rng(1))[0]

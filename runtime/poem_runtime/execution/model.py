@@ -79,12 +79,11 @@ class Model:
 
         `up` is the scan's upright axis. An array's columns after x, y and z are the model's channels, in its order.
         """
-        index = (
-            0
-            if category is None and not self.manifest.categories and not self.manifest.takes_category
-            else self._categories(category, 1)[0]
-        )
-        return self.predictor.predict(cloud, index, up)
+        predictor = self.predictor
+        # Parts are chosen within a category, whether or not the network reads it.
+        needs_category = self.manifest.takes_category or bool(predictor.description.part_offsets)
+        index = self._categories(category, 1, needs_category)[0] if needs_category or category is not None else 0
+        return predictor.predict(cloud, index, up)
 
     @cached_property
     def predictor(self) -> Predictor:
@@ -142,12 +141,12 @@ class Model:
             raise PoemError(f"this network takes at most {manifest.max_points:,} points, not {count:,}; use predict")
         return np.empty((batch, manifest.output_rows or count, manifest.output_channels), FLOAT32)
 
-    def _categories(self, category: Category, batch: int) -> list[int]:
+    def _categories(self, category: Category, batch: int, required: bool = False) -> list[int]:
         """One index for each cloud, from one category for all of them or one each."""
         description = self.description
         names = description.categories if description else ()
         if category is None:
-            if self.manifest.takes_category and len(names) != 1:
+            if (required or self.manifest.takes_category) and len(names) != 1:
                 choices = f": one of {', '.join(names)}" if names else ""
                 raise PoemError(f"this network needs the object's category{choices}")
             return [0] * batch
