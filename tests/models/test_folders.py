@@ -78,6 +78,12 @@ def test_splits_listed_in_text_files(root):
             data.load(path, points=32)
 
 
+def test_columns_reach_the_files_and_the_cache(root):
+    lay_out(root, "car/a.xyz bus/a.xyz")
+    plain, swapped = (data.load(root, points=32, columns=columns).points[0] for columns in (None, "y,x,z"))
+    np.testing.assert_allclose(np.sort(swapped[:, [1, 0, 2]], 0), np.sort(plain, 0), atol=1e-6)
+
+
 def test_the_resampled_modelnet_keeps_its_test_clouds_apart(shared):
     path = shared / "cases" / "modelnet40_normal_resampled"
     assert [len(classes_of(path, split)) for split in ("trainval", "test")] == [20, 6]

@@ -42,11 +42,23 @@ def test_headers_that_say_nothing(tmp_path, header):
     np.testing.assert_array_equal(read_cloud(table_file(tmp_path, "a.csv", [XYZ, INTENSITY], header)).points, XYZ)
 
 
-@pytest.mark.parametrize("header, after", [("Signal strength X Y Z", []), ("# range x y z", [LABELS])])
+@pytest.mark.parametrize(
+    "header, after", [("GPS time X Y Z", []), ("# Columns: time x y z", []), ("# range x y z", [LABELS])]
+)
 def test_headers_with_more_or_fewer_words_than_columns(tmp_path, header, after):
     np.testing.assert_array_equal(
         read_cloud(table_file(tmp_path, "a.txt", [INTENSITY / 7, XYZ, *after], header)).points, XYZ
     )
+
+
+def test_titles_that_mention_the_axes(tmp_path):
+    np.testing.assert_array_equal(
+        read_cloud(table_file(tmp_path, "a.txt", [XYZ, LABELS], "# format: x y z")).points, XYZ
+    )
+    path = table_file(tmp_path, "a.txt", [XYZ, LABELS], "Point cloud x y z")
+    with pytest.raises(PoemError, match="a title or a header"):
+        read_cloud(path)
+    np.testing.assert_array_equal(read_cloud(path, "x,y,z").points, XYZ)
 
 
 def test_a_title_with_a_word_for_each_column_is_no_header(tmp_path):
@@ -57,6 +69,7 @@ def test_a_title_with_a_word_for_each_column_is_no_header(tmp_path):
     "header, cause, names",
     [
         ("Zeit,Rechts,Hoch,Oben", "no column x among zeit, rechts", "Rechts,Hoch,Oben"),
+        ("time,roll,pitch,yaw", "no column x", "t,x,y,z"),
         ("time,range,azimuth,elevation", "no column x", "t,x,y,z"),
         ("time,lat,lon,alt,", "degrees", "lat,lon,alt"),
         ("X2,X1,Y1,Z1", "more than one column for x: x2, x1", "X1,Y1,Z1"),

@@ -55,6 +55,7 @@ def _read_shape(item: Item) -> tuple[Cloud, np.ndarray]:
             parts = np.array(files[1].read_bytes().split(), np.float64) + (first - 1)
         except ValueError as error:
             raise PoemError(f"{files[1]}: a label is not a number") from error
+        parts = parts[cloud.kept] if cloud.kept is not None and len(parts) == len(cloud.kept) else parts
     else:
         parts = np.empty(0) if cloud.extra is None else cloud.extra[:, -1]
     if len(parts) != len(cloud):

@@ -25,6 +25,7 @@ MISSING = ("", "na", "n/a", "#n/a", "null", "none")
 COUNTER_NAMES = ("", "id", "index", "no", "nr", "point", "point_id", "t", "time", "timestamp")
 SYDNEY_TIME = re.compile(r"\d{8}T\d{6}(\.\d+)?")
 GROUPED_DIGITS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+HEADER_LEAD = re.compile(r"^[#/% ]*(?:(?:columns|fields|format|header)(?::\s*| +(?=\w)))?", re.IGNORECASE)
 COLMAP_HEADER = "POINT3D_ID, X, Y, Z, R, G, B, ERROR, TRACK[]"
 # The columns that a suffix stands for, in a table of that width with no header.
 SUFFIX_NAMES = {".xyzrgb": "x y z r g b", ".xyzn": "x y z nx ny nz", ".pts": "x y z i r g b"}
@@ -62,7 +63,7 @@ def read_text(path: Path, given: Columns) -> Cloud:
         cells = dialect.split(opening[start])
         # COLMAP ends each row with a list, of any length, of the images that see the point.
         is_colmap = any(COLMAP_HEADER in line for line in opening[:start])
-        names = list("_xyzrgb") if is_colmap else _column_names(opening[:start], cells, dialect)
+        names = list("_xyzrgb") if is_colmap else _column_names(opening[:start], cells, dialect, given)
         if not names and len(usual := SUFFIX_NAMES.get(suffix, "").split()) == len(cells):
             names = usual
         columns = _choose_columns(names, given, opening[start:], dialect)
@@ -124,13 +125,13 @@ def _has_decimal_commas(rows: list[list[str]], dialect: _Dialect) -> bool:
     return bool(with_commas)
 
 
-def _column_names(preamble: list[str], cells: list[str], dialect: _Dialect) -> list[str]:
+def _column_names(preamble: list[str], cells: list[str], dialect: _Dialect, given: Columns) -> list[str]:
     """The header's names, if there is a header. It may lie above a row of units, or inside a comment."""
     if len(cells) == len(SYDNEY_FIELDS) and SYDNEY_TIME.fullmatch(cells[0]):
         return list(SYDNEY_FIELDS)
     candidates = []
     for line in reversed(preamble):
-        bare = re.sub(r" *[(\[][^()\[\]]*[)\]]", "", line.lstrip("#/% "))
+        bare = re.sub(r" *[(\[][^()\[\]]*[)\]]", "", HEADER_LEAD.sub("", line))
         for header in (dialect, _Dialect(","), _Dialect(None)):
             names = [plain_name(name) for name in header.split(bare)]
             if all(find_axes(names)):
@@ -140,7 +141,7 @@ def _column_names(preamble: list[str], cells: list[str], dialect: _Dialect) -> l
                     raise PoemError(f"the header names {len(names)} columns but the first point has {len(cells)}")
                 if header is dialect and header.separator:
                     return names
-                if aligned := _aligned(names, len(cells)):
+                if not given.names and (aligned := _aligned(names, len(cells))):
                     return aligned
             # Words between spaces, or before empty cells, may as well be a title.
             is_header = sum(map(is_known, names)) > 1 or (header.separator and sum(map(bool, names)) >= 3)
@@ -151,9 +152,13 @@ def _column_names(preamble: list[str], cells: list[str], dialect: _Dialect) -> l
 
 
 def _aligned(words: list[str], width: int) -> list[str] | None:
-    """Names between spaces may hold spaces too, as in `Time stamp X Y Z`. The end that has only known ones is sure."""
+    """Names between spaces may hold spaces too, as in `Point ID X Y Z`. The end that has only known ones is sure."""
     first_axis = min(columns[0] for columns in find_axes(words))
     if len(words) > width and len(words) - first_axis <= width and all(map(is_known, words[first_axis:])):
+        if not all(map(is_known, words[-width:])):
+            raise PoemError(
+                f"{' '.join(words)[:60]!r} may be a title or a header; name the columns, as in --columns t,x,y,z"
+            )
         return words[-width:]
     return words if len(words) < width and first_axis and all(map(is_known, words)) else None
 
@@ -173,10 +178,11 @@ def _choose_columns(names: list[str], given: Columns, lines: list[str], dialect:
         {column for line in lines for column in dialect.numeric_columns(line) if column < width}
         | {column for column, cell in enumerate(dialect.split(lines[0])) if NUMBER_LIKE.fullmatch(cell)}
     )
+    is_only_choice = sum(bool(names[column]) for column in numeric) <= 3 if names else False
     while names and len(numeric) > 3 and names[numeric[0]] in COUNTER_NAMES:
         numeric.pop(0)
     heads = [names[column] for column in numeric] if names else []
-    if heads and not is_numbered(heads) and (len(heads) > 3 or any(map(is_known, heads))):
+    if heads and not is_numbered(heads) and (not is_only_choice or any(map(is_known, heads))):
         return named_columns(names)
     return {str(column): column for column in numeric}
 
