@@ -1,8 +1,16 @@
-"""Small classified surveys, and the files that hold them."""
+"""Small classified surveys, the files that hold them, and small models that label them."""
+
+import json
+from functools import cache
 
 import laspy
 import numpy as np
+from onnx import TensorProto, helper, numpy_helper
 
+import poem_compile
+from poem_runtime.format.description import Description, Preprocessing, Scene
+
+NAMES = ("ground", "building", "car", "shrub", "water", "bridge")
 CORNER = np.array([651_200.0, 6_861_440.0, 96.0])
 
 
@@ -26,3 +34,34 @@ def town(count, side=60.0, seed=0):
     roofs = (points[:, :2] % 20 < 9).all(1)
     points[roofs, 2] += 6
     return CORNER + points.round(2), np.where(roofs, 6, 2)
+
+
+def scene_description(frame="map", channels=(), **scene):
+    sizes = {"sensor": {}, "map": {"grid": 4.0, "reach": 8.0}, "blocks": {"grid": 10.0}}[frame]
+    steps = Preprocessing(96, channels=channels, scales=tuple(64.0 if c == "intensity" else 1.0 for c in channels))
+    scene = Scene(**{"codes": (2, 6, 1, 3, 9, 17), "frame": frame, **sizes, **scene})
+    return Description("scene", "segment", NAMES, preprocessing=steps, scene=scene)
+
+
+@cache
+def linear_model(description, target="host"):
+    """Each point's scores from its own numbers. With an intensity, the label is the nearest of 0, 64, ... 320 to it."""
+    width, classes = description.preprocessing.width, np.arange(6)
+    weights = np.random.default_rng(0).integers(-8, 9, (width, 6)) / 8
+    if width > 3:
+        weights[:], weights[3] = 0, classes
+    nodes = [helper.make_node("MatMul", ["points", "w"], ["p"]), helper.make_node("Add", ["p", "b"], ["scores"])]
+    constants = [numpy_helper.from_array(np.float32(v), k) for k, v in {"w": weights, "b": -(classes**2) / 2}.items()]
+    ends = [
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", "count", size])]
+        for name, size in (("points", width), ("scores", 6))
+    ]
+    graph = helper.make_graph(nodes, "linear", *ends, constants)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
+    helper.set_model_props(model, {"poem.description": json.dumps(description.to_json())})
+    return poem_compile.compile(model, target)
+
+
+def by_intensity(frame="map", **scene):
+    """A model that answers label k for an intensity of 64 k."""
+    return linear_model(scene_description(frame, ("intensity", "returns"), **scene))

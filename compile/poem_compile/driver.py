@@ -5,13 +5,16 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from poem_compile.cpu import targets
 from poem_runtime.artifact import is_artifact
 from poem_runtime.errors import PoemError
+from poem_runtime.format.description import Scene
 from poem_runtime.format.manifest import Manifest, SelfTest
 
 if TYPE_CHECKING:
@@ -43,6 +46,7 @@ def compile(
     output: str | None = None,
     dump: str | os.PathLike[str] | None = None,
     labels: Sequence[str] | None = None,
+    scene: Scene | None = None,
     **preprocessing: Any,
 ) -> Linked:
     """Compile a PyTorch module, a checkpoint, a pretrained name, an `.onnx` file or a `ModelProto`.
@@ -52,15 +56,16 @@ def compile(
     module whose input cannot be guessed. `output` names the output to compile, where the graph has several. `dump`
     is a folder that gets the graph after each pass and, if the code fails its self-test, the failed artifact.
 
-    `labels` names the classes. Any other keyword is a field of `Preprocessing`, such as `points`, `normalisation`,
-    `up` or `channels`. Both take the place of what the model's own description says.
+    `labels` names the classes, and `scene` makes the model cover whole scans. Any other keyword is a field of
+    `Preprocessing`, such as `points`, `normalisation`, `up` or `channels`. They take the place of what the model's own
+    description says.
     """
     targets.find(target)
     from poem_compile.describing import described
     from poem_compile.frontend import Imported, import_onnx
 
     imported = model if isinstance(model, Imported) else import_onnx(to_onnx(model, example), output)
-    imported = described(imported, labels, preprocessing)
+    imported = described(imported, labels, preprocessing, scene)
     folder = None if dump is None else Path(dump)
     program = generate(imported, target, name, folder)
     unpacked = [f"{layer.name} ({layer.reason})" for layer in program.layers if layer.reason]
@@ -95,13 +100,14 @@ def generate(imported: Imported, target: str = "host", name: str | None = None, 
     from poem_compile.describing import pipeline_plan
     from poem_compile.link.sources import symbol_prefix
     from poem_kernels import pipeline
+    from poem_kernels.builder import Size
 
     prefix = symbol_prefix(name or (imported.description.name if imported.description else ""))
     graph = imported.graph.clone(allow_outer_scope_values=True)
-    plan, scratch = pipeline_plan(imported), [0]
+    plan, scratch = pipeline_plan(imported), [Size()]
 
     def add_pipeline(library: Library) -> dict[str, str]:
-        symbols, needed = pipeline.write(library, plan) if plan else ({}, 0)
+        symbols, needed = pipeline.write(library, plan) if plan else ({}, Size())
         scratch.append(needed)
         return symbols
 
@@ -109,7 +115,7 @@ def generate(imported: Imported, target: str = "host", name: str | None = None, 
     if plan and plan.steps.points > program.max_points:
         raise PoemError(f"this network takes at most {program.max_points:,} points, not {plan.steps.points:,}")
     constants = pipeline.constants_for(plan) if plan else b""
-    return replace(program, pipeline_constants=constants, pipeline_scratch=max(scratch))
+    return replace(program, pipeline_constants=constants, pipeline_scratch=astuple(reduce(or_, scratch)))
 
 
 def package(program: Program, imported: Imported, target: str = "host", dump: Path | None = None) -> Linked:

@@ -49,4 +49,4 @@ class Program:
     layers: tuple[Layer, ...]
     kernels: tuple[Kernel, ...]
     pipeline_constants: bytes = b""  # for the input pipeline, whose functions are among the additions
-    pipeline_scratch: int = 0
+    pipeline_scratch: tuple[int, ...] = (0, 0)  # its bytes: a fixed part, and a part for each point

@@ -11,6 +11,7 @@ from poem_compile.verify.self_test import Case
 from poem_runtime.execution.cpu import HWCAP_BITS
 from poem_runtime.format.description import UP_AXES
 from poem_runtime.format.manifest import Manifest, Variant
+from poem_runtime.preparation.rules import LEAST_OBJECT_POINTS
 
 # Where each x86 feature is among the words of `read_features`: CPUID leaves 1 (ECX), 7 (EBX, ECX) and 0x80000001 (ECX).
 X86_BITS = (
@@ -57,12 +58,15 @@ def shim_files(manifest: Manifest, program: Program, case: Case) -> dict[str, by
 
 
 def _facts(manifest: Manifest) -> str:
+    scene = manifest.effective_description.scene
     facts = (
         ("INPUT_CHANNELS", manifest.input_channels, "numbers for each point"),
         ("OUTPUT_CHANNELS", manifest.output_channels, "logits in a row of the output"),
         ("OUTPUT_ROWS", manifest.output_rows or 0, "0 if there is a row for each point"),
         ("POINTS", manifest.usual_points, "the count that prediction resamples to"),
-        ("RESAMPLES", 1, "prediction always does"),
+        ("RESAMPLES", int(not scene or scene.frame == "blocks"), "0 if the network sees every point instead"),
+        ("SCENE", int(bool(scene)), "1 if prediction needs a context opened for all of a scan's points"),
+        ("CODES", _list(scene.codes if scene else [0]), "a scene model's class code for each label"),
         ("MAX_POINTS", manifest.max_points, "the most that the network takes in one run"),
         ("TAKES_CATEGORY", int(manifest.takes_category), "1 if the network reads the object's category"),
         ("CATEGORIES", manifest.categories, "how many categories there are; 0 if none or unknown"),
@@ -78,7 +82,9 @@ def _program_tables(manifest: Manifest, program: Program, case: Case) -> str:
         ARENA_SHARED_PER_TILE=f"{arena.shared_per_tile}ull",
         ARENA_PRIVATE=f"{arena.private}ull",
         ARENA_PRIVATE_PER_TILE=f"{arena.private_per_tile}ull",
-        PIPELINE_SCRATCH=f"{program.pipeline_scratch}ull",
+        PIPELINE_SCRATCH=f"{program.pipeline_scratch[0]}ull",
+        PIPELINE_SCRATCH_PER_POINT=program.pipeline_scratch[1],
+        LEAST_OBJECT_POINTS=LEAST_OBJECT_POINTS,
         SCAN_UP=_string(manifest.effective_description.preprocessing.scan_up),
         SELF_TEST_POINTS=case.record.points,
         SELF_TEST_TOLERANCE=case.record.tolerance.hex(),
@@ -87,7 +93,7 @@ def _program_tables(manifest: Manifest, program: Program, case: Case) -> str:
     for number, (code, variant) in enumerate(zip(program.code, manifest.variants, strict=True)):
         lines += [f'__attribute__((visibility("hidden"))) stage {symbol};' for symbol in code.symbols]
         lines.append(f"static stage *const STAGES_{number}[] = {_list(code.symbols)};")
-        steps = [code.additions[job] for job in ("prepare", "conclude") if code.additions]
+        steps = [code.additions[job] for job in ("prepare", "conclude", "group") if job in code.additions]
         lines += [f'__attribute__((visibility("hidden"))) step {symbol};' for symbol in steps]
         masks = _list(map(hex, _feature_masks(manifest.architecture, variant)))
         variants.append(_list((_string(variant.schedule), masks, f"STAGES_{number}", *steps)))

@@ -24,6 +24,12 @@ class Array:
     def take(cls, code: Builder, element: str, length: int) -> "Array":
         return cls(code, code.take_scratch((length + PADDING) * np.dtype(element).itemsize), element)
 
+    @classmethod
+    def per_point(cls, code: Builder, element: str, each: int = 1) -> "Array":
+        """`each` elements for every point that the context was opened for."""
+        size = np.dtype(element).itemsize
+        return cls(code, code.take_scratch(PADDING * size, each * size), element)
+
     def __add__(self, elements: Expr) -> "Array":
         elements = elements if isinstance(elements, int) else cast(self.code.index, elements)
         return Array(self.code, self.start + elements * np.dtype(self.element).itemsize, self.element)

@@ -19,17 +19,17 @@ def conclude(call: Call) -> None:
     if plan.per_point:
         best, total = Array.take(code, "int32", plan.steps.points), code.register(double(0))
         for slot in code.range(count):
-            best[slot], confidence = _judge(call, call.logits + slot * plan.outputs)
+            best[slot], confidence = judge(call, call.logits + slot * plan.outputs)
             total.add(double(confidence))
         call.result["confidence"] = tirx.Div(total.get(), double(count))
         _spread(call, best, count)
     else:
-        call.labels[0], call.result["confidence"] = _judge(call, call.logits)
+        call.labels[0], call.result["confidence"] = judge(call, call.logits)
     is_unsure = double(call.result["confidence"]) < double(plan.description.calibration.least_confidence)
     call.result["unknown"] = one_if(tirx.Or(count < plan.steps.points_needed, is_unsure), "int32")
 
 
-def _judge(call: Call, outputs: Array) -> tuple[Expr, Expr]:
+def judge(call: Call, outputs: Array) -> tuple[Expr, Expr]:
     """One row's label and its probability."""
     code, plan = call.code, call.plan
     one = cast("float32", 1)

@@ -51,6 +51,11 @@ def is_finite(size: Expr) -> Expr:
     return size <= like(size, _LARGEST_BITS)
 
 
+def is_within(size: Expr, limit: float) -> Expr:
+    """For an `extent`: above 0, and up to the limit."""
+    return tirx.And(size > like(size, 0), size <= like(size, int(np.float64(limit).view(np.int64))))
+
+
 def is_zero(size: Expr) -> Expr:
     return tirx.EQ(size, like(size, 0))
 
@@ -70,6 +75,9 @@ def read_column(
 ) -> None:
     """Rows are rounded up to a multiple of UNROLLED_ROWS. The values are those of `pipeline.upright_values`."""
     offsets, target = Array(code, starts, code.index), Array(code, start, "float64")
+    with code.when(kind < 0):
+        for row in code.range(round_up(rows, UNROLLED_ROWS)):
+            target[row] = 0.0
     for number, element in enumerate(FIELD_TYPES, 1):
         step = UNROLLED_ROWS if element.startswith("float") else 1
         with code.when(tirx.EQ(kind, like(kind, number))):

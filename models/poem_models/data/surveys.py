@@ -14,9 +14,9 @@ from poem_runtime.clouds import Cloud, cloud_files, read_blocks, read_cloud
 from poem_runtime.clouds.cloud import CLASS_FIELDS, is_whole, joined
 from poem_runtime.clouds.failures import explained
 from poem_runtime.errors import PoemError
+from poem_runtime.format.description import LARGEST_CODE
 
 CLASSIFIED_SUFFIXES = (".las", ".laz", ".ply", ".pcd")
-LARGEST_CODE = 0xFFFF  # a .label file has the instance above it
 AREA = re.compile(r"area[_ ]?\d+", re.IGNORECASE)
 LAST_PART = re.compile(r"[-_. ]+[^-_. ]*$")
 

@@ -125,14 +125,8 @@ class InProcess:
         self, table: NDArray[Any], category: int, up: str | None, organised: bool, raw: bool
     ) -> tuple[Reals, Reals, Any, int, float, bool]:
         """The artifact's own pipeline, as `Predictor.compiled`. Rows of floats are read in place."""
-        if up is not None:
-            require_choice("up axis", up, UP_AXES)
-        count, dtype, (stride, step) = len(table), table.dtype, table.strides
-        if count > MAX_SCAN_POINTS:
-            raise PoemError(f"a scan has at most {MAX_SCAN_POINTS:,} points, not {count:,}")
-        if dtype not in (FLOAT32, FLOAT64) or step != dtype.itemsize or stride <= 0:
-            table = np.array(table, FLOAT32 if dtype == FLOAT32 else FLOAT64, order="C")
-            stride, step = table.strides
+        table, count = _readable(table, up), len(table)
+        stride, step = table.strides
         logits = np.empty(self._logits_shape, FLOAT32)
         labels = np.empty(count, INT32) if logits.ndim == 2 else None
         borrowed = self._borrow(1)
@@ -148,6 +142,36 @@ class InProcess:
                 self._fail(status)
             result, answer = borrowed.result, borrowed.label.value if labels is None else labels
             return logits, borrowed.inputs.copy(), answer, result.dropped, result.confidence, result.unknown > 0
+        finally:
+            self._idle.append(borrowed)
+
+    def cover(self, table: NDArray[Any], up: str | None, objects: bool) -> tuple[Any, ...]:
+        """A scene model's own pipeline, on a table or on records. Gives the fields of `scenes.Covered`."""
+        from poem_runtime.execution.objects import BOX
+        from poem_runtime.preparation.rules import FIELD_TYPES
+        from poem_runtime.preparation.scenes import NothingUsable, TooWide
+
+        table, count, width = _readable(table, up), len(table), self._input_shape[1]
+        cloud = structures.Cloud(_address(table), count, table.dtype == FLOAT64, table.strides[0], up and up.encode())
+        cloud.raw_channels, cloud.find_objects = True, objects
+        if table.dtype.fields:
+            stored = [(offset, FIELD_TYPES.index(kind.name) + 1) for kind, offset, *_ in table.dtype.fields.values()]
+            fields = (structures.Field * width)(*stored[:width])
+            cloud.fields = ctypes.addressof(fields)
+        labels = np.empty(count, INT32)
+        borrowed = self._borrow(count, spare=count // 4)  # scans differ in size, and a new workspace is slow at first
+        try:
+            status = self._predict(borrowed.handle, ctypes.addressof(cloud), 0, _address(labels), None)
+            result = borrowed.result
+            if status == BAD_COUNT:
+                raise TooWide("the scan is too wide") if result.dropped < count else NothingUsable()
+            if status:
+                self._fail(status)
+            if not objects:
+                return labels, result.dropped, result.confidence
+            boxes = np.frombuffer(ctypes.string_at(result.objects, result.object_count * BOX.itemsize), BOX)
+            members = np.frombuffer(ctypes.string_at(result.members, labels.nbytes), INT32)
+            return labels, result.dropped, result.confidence, boxes, members
         finally:
             self._idle.append(borrowed)
 
@@ -173,7 +197,7 @@ class InProcess:
             status = self._self_test(context, difference)
             return SelfTestResult(status == 0, difference.value, self._schedule(context).decode())
 
-    def _borrow(self, points: int) -> _Context:
+    def _borrow(self, points: int, spare: int = 0) -> _Context:
         try:
             idle = self._idle.pop()
         except IndexError:
@@ -182,6 +206,7 @@ class InProcess:
             if idle.capacity >= points:
                 return idle
             self._close(idle.handle)
+        points = max(points, min(points + spare, self._artifact.manifest.max_points))
         context = _Context(self._new_context(points, self.threads), points)
         if self._artifact.manifest.has_pipeline:
             context.watch(self._last_result(context.handle).contents, self._input_shape)
@@ -203,6 +228,18 @@ class InProcess:
 
     def _fail(self, status: int, where: str = "") -> None:
         raise PoemError(where + self._error(status).decode())
+
+
+def _readable(table: NDArray[Any], up: str | None) -> NDArray[Any]:
+    """Records, or rows of floats that `predict` can read in place."""
+    if up is not None:
+        require_choice("up axis", up, UP_AXES)
+    if len(table) > MAX_SCAN_POINTS:
+        raise PoemError(f"a scan has at most {MAX_SCAN_POINTS:,} points, not {len(table):,}")
+    dtype, strides = table.dtype, table.strides
+    if dtype.names or (dtype in (FLOAT32, FLOAT64) and strides[1] == dtype.itemsize and strides[0] > 0):
+        return table
+    return np.array(table, FLOAT32 if dtype == FLOAT32 else FLOAT64, order="C")
 
 
 def _address(array: NDArray[Any]) -> int:

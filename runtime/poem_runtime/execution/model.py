@@ -74,15 +74,25 @@ class Model:
         """(batch, points, channels) to (batch, rows, channels), whatever the graph's own layout."""
         return self._run(self._as_batch(clouds), category)
 
-    def predict(self, cloud: Any, category: int | str | None = None, *, up: str | None = None) -> Prediction:
+    def predict(
+        self,
+        cloud: Any,
+        category: int | str | None = None,
+        *,
+        up: str | None = None,
+        objects: bool | Model = False,
+    ) -> Prediction:
         """Classify or segment a `Cloud` or a (points, channels) array of any size, prepared as in training.
 
         `up` is the scan's upright axis. An array's columns after x, y and z are the model's channels, in its order.
+        With `objects`, a scene model also groups its countable points; a classifier given here then names each group.
         """
         predictor = self.predictor
         # Parts are chosen within a category, whether or not the network reads it.
         needs_category = self.manifest.takes_category or bool(predictor.description.part_offsets)
         index = self._categories(category, 1, needs_category)[0] if needs_category or category is not None else 0
+        if objects:
+            return predictor.find_objects(cloud, up, objects.predictor if isinstance(objects, Model) else None)
         return predictor.predict(cloud, index, up)
 
     @cached_property
@@ -92,6 +102,7 @@ class Model:
         manifest = self.manifest
         if manifest.input_channels < 3:
             raise PoemError(f"this network takes {manifest.input_channels} numbers a point, so no x, y and z")
+        own = self._engine if manifest.has_pipeline and isinstance(self._engine, InProcess) else None
         return Predictor(
             self._forward,
             manifest.effective_description,
@@ -99,7 +110,9 @@ class Model:
             manifest.output_rows is None,
             manifest.answer,
             manifest.input_layout.channels_first,
-            self._engine.predict if manifest.has_pipeline and isinstance(self._engine, InProcess) else None,
+            own and own.predict,
+            own and own.cover,
+            manifest.max_points,
         )
 
     def trace(self, points: ArrayLike, category: Category = None) -> tuple[Reals, Trace]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,13 @@ from poem_runtime.clouds.cloud import Cloud, from_table
 from poem_runtime.errors import PoemError
 from poem_runtime.execution.answers import NO_LABEL, judge, parts_of
 from poem_runtime.execution.nearest import nearest_sample
-from poem_runtime.format.description import Description
+from poem_runtime.execution.objects import Object, objects_of
+from poem_runtime.execution.scenes import Covered, Coverer, most_points
+from poem_runtime.format.description import MAX_MODEL_POINTS, Description
+from poem_runtime.preparation import scenes
 from poem_runtime.preparation.pipeline import prepare, upright_values
-from poem_runtime.preparation.tables import surface_of, table_of
+from poem_runtime.preparation.rules import POINTS_JUDGED
+from poem_runtime.preparation.tables import as_table, cloud_of, records_of, surface_of, table_of
 
 __all__ = ["NO_LABEL", "Prediction", "Predictor"]
 
@@ -24,13 +29,15 @@ class Prediction:
     """A classifier gives `label` and `index`; segmentation gives `labels`."""
 
     logits: np.ndarray  # (classes,), or for segmentation a row for each row of `inputs`
-    inputs: np.ndarray  # what the network saw: float32 (points, channels)
+    inputs: np.ndarray  # what the network saw: float32 (points, channels). A scene model keeps neither
     dropped: int  # missing returns: non-finite points, and (0, 0, 0) where it stands for one
     confidence: float  # the label's calibrated probability; for segmentation, the mean over the points seen
     unknown: bool  # the cloud has too few points, or the confidence is too low
     label: str | None = None  # the best class's name, or its number as text if the model has no names
     index: int | None = None
     labels: np.ndarray | None = None  # for each point of the cloud or array; NO_LABEL for a missing return
+    objects: list[Object] | None = None
+    members: np.ndarray | None = None  # with `objects`: for each point, its object's position among them, or -1
 
 
 # The logits, the inputs, the label or each row's, the rows dropped, the confidence, and whether it is unknown.
@@ -50,8 +57,12 @@ class Predictor:
     answer: str = "scores"
     channels_first: bool = False
     compiled: Pipeline | None = None  # the artifact's own kernels, which stand in for `interpret`
+    compiled_scene: Callable[[np.ndarray, str | None, bool], tuple[Any, ...]] | None = None  # and for `_cover`
+    max_points: int = MAX_MODEL_POINTS  # that `forward` takes
 
     def predict(self, cloud: Any, category: int = 0, up: str | None = None) -> Prediction:
+        if self.description.scene:
+            return self._scene_prediction(self.coverer.table(*self._scene_table(cloud, up)), cloud)
         if not isinstance(cloud, Cloud):
             table, raw = self._from_array(cloud)
             return self.predict_table(table, category, up, False, raw)
@@ -64,6 +75,75 @@ class Predictor:
         if found.labels is not None and surface is not cloud:
             found.labels = found.labels[nearest_sample(cloud.points, surface.points)]
         return found
+
+    def find_objects(self, cloud: Any, up: str | None = None, classifier: Predictor | None = None) -> Prediction:
+        """`predict` with `objects`, which a `classifier` names from their points."""
+        self.check_objects(classifier)
+        table, up = self._scene_table(cloud, up)
+        covered = self.coverer.table(table, up, objects=True)
+        found = self._scene_prediction(covered, cloud)
+        found.objects, found.members = objects_of(np.asarray(covered.boxes), self.description.labels), covered.members
+        if classifier is None:
+            return found
+        steps, members = self.description.preprocessing, np.asarray(covered.members)
+        cloud = cloud if isinstance(cloud, Cloud) else cloud_of(as_table(table, self.width), steps)
+        rows = np.flatnonzero(members >= 0)
+        groups = np.split(rows[np.argsort(members[rows])], np.cumsum([one.points for one in found.objects]))
+        for number, (one, own) in enumerate(zip(found.objects, groups, strict=False)):
+            named = classifier.predict(cloud.select(own), 0, up or steps.scan_up)
+            answer: dict[str, Any] = {name: getattr(named, name) for name in ("label", "confidence", "unknown")}
+            found.objects[number] = replace(one, scene_label=one.label, **answer)
+        return found
+
+    def check_objects(self, classifier: Predictor | None) -> None:
+        scene = self.description.scene
+        if not (scene and scene.countable):
+            raise PoemError("objects need a scene model with countable classes, such as poemnet-driving")
+        if not self.compiled_scene:
+            raise PoemError("objects are found by the artifact's own kernel, so it must be compiled for this CPU")
+        if classifier and classifier.per_point:
+            raise PoemError("the model that names the objects must be a classifier")
+
+    @cached_property
+    def coverer(self) -> Coverer:
+        scene, compiled = self.description.scene, self.compiled_scene
+        if scene is None:
+            raise PoemError("this is not a scene model")
+        at_once = (lambda *arguments: Covered(*compiled(*arguments))) if compiled else self._cover
+        return Coverer(at_once, self.description.preprocessing, scene, self.width, most_points(scene, self.max_points))
+
+    def _scene_table(self, cloud: Any, up: str | None) -> tuple[np.ndarray, str | None]:
+        if not isinstance(cloud, Cloud):
+            return self._from_array(cloud)[0], up
+        if not len(cloud):
+            raise PoemError("the cloud is empty")
+        coverer = self.coverer
+        return records_of(replace(cloud, kept=None), coverer.steps, coverer.scene, self.width), up or cloud.up
+
+    def _scene_prediction(self, covered: Covered, cloud: Any = None) -> Prediction:
+        logits, inputs = (np.empty((0, width), np.float32) for width in (len(self.description.labels), self.width))
+        dropped = covered.dropped + (cloud.left_out if isinstance(cloud, Cloud) else 0)
+        unknown = not covered.confidence >= self.description.calibration.least_confidence
+        return Prediction(logits, inputs, dropped, covered.confidence, unknown, labels=covered.labels)
+
+    def _cover(self, records: np.ndarray, up: str | None, objects: bool) -> Covered:
+        """A scene model's pipeline in NumPy."""
+        steps, scene = self.coverer.steps, self.coverer.scene
+        values, usable = scenes.usable_values(as_table(records, self.width), steps, scene, up)
+        if not (count := values.shape[1]):
+            raise scenes.NothingUsable()
+        best, confidence = np.empty(count, np.int32), 0.0
+        if scene.frame == "blocks":
+            for members in scenes.block_members(values[:2], scene.grid):
+                *_, best[members], _, sureness, _ = self.interpret(values.T[members], 0, steps.up, False, True)
+                confidence += sureness * len(members) / count
+        else:
+            outputs = self.forward(scenes.network_inputs(values, steps, scene)[None], [0])[0]
+            best, confidences = judge(outputs, self.answer, self.description.calibration.temperature, range(0))
+            confidence = float(confidences[:: -(-count // POINTS_JUDGED)].mean())
+        labels = np.full(len(usable), NO_LABEL, np.int32)
+        labels[usable] = best
+        return Covered(labels, len(usable) - count, confidence)
 
     def predict_table(self, table: np.ndarray, category: int, up: str | None, organised: bool, raw: bool) -> Prediction:
         """The arguments are those of `pipeline.prepare`."""
@@ -119,4 +199,4 @@ class Predictor:
             raise PoemError("the cloud is empty")
         if width in (3, array.shape[1]):
             return array if width == array.shape[1] else array[:, :3], False
-        return table_of(from_table(array), self.description.preprocessing, width), True
+        return table_of(from_table(array), self.description.preprocessing, width, self.description.scene), True

@@ -13,7 +13,12 @@ class Cloud(Structure):
         ("raw_channels", c_int32),
         ("organised", c_int32),
         ("fields", c_void_p),
+        ("find_objects", c_int32),
     )
+
+
+class Field(Structure):
+    _fields_ = (("offset", c_size_t), ("type", c_int32))
 
 
 class Result(Structure):
@@ -22,5 +27,9 @@ class Result(Structure):
         ("unknown", c_int32),
         ("points", c_int32),
         ("dropped", c_int32),
+        ("runs", c_int32),
+        ("object_count", c_int32),
         ("inputs", c_void_p),
+        ("objects", c_void_p),
+        ("members", c_void_p),
     )

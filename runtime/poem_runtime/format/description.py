@@ -10,7 +10,9 @@ TASKS = ("classify", "segment")
 NORMALISATIONS = ("unit-sphere", "centre", "none")
 UP_AXES = ("x", "y", "z", "-x", "-y", "-z")
 FRAMES = ("none", "svd", "moment")
-CHANNEL_WIDTHS = {"normals": 3, "colors": 3, "intensity": 1}
+CHANNEL_WIDTHS = {"normals": 3, "colors": 3, "intensity": 1, "returns": 2}
+SCENE_FRAMES = ("sensor", "map", "blocks")
+LARGEST_CODE = 0xFFFF  # a .label file has the instance above it
 MAX_MODEL_POINTS = 10_000_000
 
 
@@ -85,6 +87,47 @@ class Calibration:
 
 
 @dataclass(frozen=True)
+class Scene:
+    """How a model covers a whole scan, in metres with z up, and what its labels are called in files.
+
+    In the "sensor" frame the network sees one whole sweep as it is. In the "map" frame it sees all the points of a
+    tile, moved by a multiple of `grid`. In "blocks" it takes each square column of side `grid` as a cloud of its own.
+    """
+
+    codes: tuple[int, ...]  # each label's class code
+    aliases: tuple[tuple[int, int], ...] = ()  # further codes, each with the label that it counts as
+    grid: float = 0.0
+    reach: float = 0.0  # no point further than this from a square of the grid changes a label inside it
+    frame: str = "map"
+    countable: tuple[int, ...] = ()  # the labels whose points form objects
+
+    def __post_init__(self) -> None:
+        require_choice("scene frame", self.frame, SCENE_FRAMES)
+        codes = [*self.codes, *(code for code, _ in self.aliases)]
+        if not self.codes or len(set(codes)) < len(codes) or not all(0 <= code <= LARGEST_CODE for code in codes):
+            raise PoemError(f"class codes must differ, and be from 0 to {LARGEST_CODE:,}")
+        if not all(0 <= label < len(self.codes) for label in (*self.countable, *(label for _, label in self.aliases))):
+            raise PoemError(f"a scene's labels are numbered from 0 to {len(self.codes) - 1}")
+        if self.frame != "sensor" and not (0 < self.grid <= 1000 and 0 <= self.reach <= 1000):
+            raise PoemError(f"a scene's grid and reach must be up to 1,000 m, not {self.grid} and {self.reach}")
+
+    @property
+    def labels_by_code(self) -> dict[int, int]:
+        return {code: label for label, code in enumerate(self.codes)} | dict(self.aliases)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Scene":
+        return cls(
+            tuple(map(int, data["codes"])),
+            tuple((int(code), int(label)) for code, label in data["aliases"]),
+            float(data["grid"]),
+            float(data["reach"]),
+            data["frame"],
+            tuple(map(int, data["countable"])),
+        )
+
+
+@dataclass(frozen=True)
 class Description:
     """`labels` names the outputs: classes, or parts.
 
@@ -98,9 +141,14 @@ class Description:
     part_offsets: tuple[int, ...] = ()
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     calibration: Calibration = field(default_factory=Calibration)
+    scene: Scene | None = None  # for a model that labels whole scans
 
     def __post_init__(self) -> None:
         require_choice("task", self.task, TASKS)
+        if self.scene and (self.task != "segment" or self.categories or self.preprocessing.up != "z"):
+            raise PoemError("a scene model segments, takes no category, and has z up")
+        if self.scene and len(self.scene.codes) != len(self.labels):
+            raise PoemError(f"{len(self.labels)} labels need as many class codes, not {len(self.scene.codes)}")
         offsets = self.part_offsets
         if offsets and (len(offsets) != len(self.categories) + 1 or list(offsets) != sorted(set(offsets))):
             raise PoemError(f"{len(self.categories)} categories need {len(self.categories) + 1} rising part offsets")
@@ -133,6 +181,7 @@ class Description:
                 part_offsets=tuple(map(int, data["part_offsets"])),
                 preprocessing=Preprocessing(**{"scan_up": steps["up"], **steps, **lists}),
                 calibration=Calibration(**data.get("calibration", {})),
+                scene=Scene.from_json(data["scene"]) if data.get("scene") else None,
             )
         except (KeyError, TypeError, ValueError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error

@@ -77,7 +77,9 @@ static const char *settle_columns(array *file, int32_t given) {
 }
 
 /* Print one file's result, or return what went wrong. */
-static const char *label_file(poem_model_context *context, const options *given, const char *path, const array *file) {
+static const char *label_file(const options *given, const char *path, const array *file) {
+    poem_model_context *context;
+    int status = poem_model_open(&context, POEM_MODEL_SCENE ? file->points : 1, given->threads, NULL, 0);
     static float logits[MAX(CLASS_LOGITS, 1)];
     size_t size = file->item_size, between_columns = file->by_column ? size * file->points : size;
     poem_model_field fields[WIDTH];
@@ -85,11 +87,11 @@ static const char *label_file(poem_model_context *context, const options *given,
     poem_model_cloud cloud = {file->data, file->points, .stride = file->by_column ? size : size * file->columns,
                               .up = given->up, .raw_channels = 1, .fields = fields};
     int32_t *labels = allocate((uint64_t)file->points * sizeof *labels);
-    int status = poem_model_predict(context, &cloud, category_of(given), labels, CLASS_LOGITS > 0 ? logits : NULL);
+    status = status ?: poem_model_predict(context, &cloud, category_of(given), labels, CLASS_LOGITS > 0 ? logits : NULL);
     const poem_model_result *result = poem_model_last_result(context);
     if (!status && given->json) print_json(result, labels, file->points, logits);
     else if (!status) print_line(path, result->unknown, labels, file->points);
-    unmap(labels, file->points * sizeof *labels);
+    unmap(labels, file->points * sizeof *labels), poem_model_close(context);
     return status ? poem_model_error(status) : NULL;
 }
 
@@ -97,13 +99,12 @@ static const char *label_file(poem_model_context *context, const options *given,
 static int label_files(const options *given) {
     if (!given->file_count) FAIL("run needs at least one cloud");
     category_of(given);
-    poem_model_context *context = open_context(1, given->threads);
     bool failed = false;
     for (int32_t index = 0; index < given->file_count; index++) {
         array file;
         const char *path = given->files[index], *problem = open_array(path, given->columns, &file);
         if (given->json) say("%s{\"file\": %j, ", index ? ",\n " : "[", path);
-        problem = problem ?: settle_columns(&file, given->columns) ?: label_file(context, given, path, &file);
+        problem = problem ?: settle_columns(&file, given->columns) ?: label_file(given, path, &file);
         if (given->json) say(problem ? "\"error\": %j}" : "}", problem);
         if (problem) complain("%s: %s", path, problem), failed = true;
         close_array(&file);

@@ -8,32 +8,35 @@ typedef int32_t stage(const uint8_t *constants, const float *points, float *outp
 /* A function of the input pipeline, which poem_kernels.pipeline generates. */
 typedef int32_t step(const uint8_t *constants, uint8_t *scratch, const void *points, size_t stride,
                      const poem_model_field *fields, int32_t count, int32_t up, int32_t organised, int32_t raw,
-                     int32_t category, float *inputs, const float *logits, int32_t *labels, poem_model_result *result);
+                     int32_t category, int32_t capacity, int32_t run, float *inputs, const float *logits,
+                     int32_t *labels, poem_model_result *result, const void *objects, const int32_t *members);
 
 struct variant {
     const char *schedule;
     uint32_t features[FEATURE_WORDS];
     stage *const *stages;
-    step *prepare, *conclude;
+    step *prepare, *conclude, *group;
 };
 
 #include "program.h"
 
 /* Offsets from the first multiple of 64 in the workspace, where the context itself lies. */
 typedef struct {
-    uint64_t workers, scratch, staged_points, staged_output, arena, end;
+    uint64_t workers, scratch, objects, members, staged_points, staged_output, arena, end;
 } layout;
 
 static uint64_t aligned(uint64_t bytes) { return (bytes + 63) & ~(uint64_t)63; }
 
 static layout lay_out(int32_t max_points, int32_t threads) {
-    int32_t largest = MAX(max_points, MAX(POEM_MODEL_POINTS, SELF_TEST_POINTS));
-    uint64_t staged = MAX(POEM_MODEL_POINTS, SELF_TEST_POINTS);
+    int32_t usual = MAX(POEM_MODEL_POINTS, SELF_TEST_POINTS), largest = MAX(MIN(max_points, POEM_MODEL_MAX_POINTS), usual);
+    uint64_t staged = POEM_MODEL_RESAMPLES ? usual : largest, scan = POEM_MODEL_SCENE ? aligned(max_points) : 0;
     uint64_t tiles = (largest - 1) / ARENA_TILE + 1, rows = POEM_MODEL_OUTPUT_ROWS ? POEM_MODEL_OUTPUT_ROWS : staged;
     layout at;
     at.workers = aligned(sizeof(poem_model_context));
     at.scratch = at.workers + aligned((threads - 1) * sizeof(worker));
-    at.staged_points = at.scratch + aligned(PIPELINE_SCRATCH);
+    at.objects = at.scratch + aligned(PIPELINE_SCRATCH) + scan * PIPELINE_SCRATCH_PER_POINT;
+    at.members = at.objects + aligned((uint32_t)scan / LEAST_OBJECT_POINTS * (uint64_t)sizeof(poem_model_object));
+    at.staged_points = at.members + scan * sizeof(int32_t);
     at.staged_output = at.staged_points + aligned(staged * POEM_MODEL_INPUT_CHANNELS * sizeof(float));
     at.arena = at.staged_output + aligned(rows * POEM_MODEL_OUTPUT_CHANNELS * sizeof(float));
     at.end = at.arena + ARENA_SHARED + ARENA_SHARED_PER_TILE * tiles +
@@ -54,7 +57,8 @@ static const struct variant *best_variant(void) {
 
 static int check_sizes(int32_t max_points, int32_t threads) {
     if (threads < 1 || threads > POEM_MODEL_MAX_THREADS) return POEM_MODEL_BAD_ARGUMENT;
-    if (max_points < 1 || max_points > POEM_MODEL_MAX_POINTS) return POEM_MODEL_BAD_COUNT;
+    bool in_blocks = POEM_MODEL_SCENE & POEM_MODEL_RESAMPLES;
+    if (max_points < 1 || max_points > (in_blocks ? 1 << 30 : POEM_MODEL_MAX_POINTS)) return POEM_MODEL_BAD_COUNT;
     return lay_out(max_points, threads).end >= PTRDIFF_MAX ? POEM_MODEL_NO_MEMORY : POEM_MODEL_OK;
 }
 
@@ -83,7 +87,8 @@ int poem_model_open(poem_model_context **context, int32_t max_points, int32_t th
         .staged_points = (float *)(base + at.staged_points),
         .staged_output = (float *)(base + at.staged_output),
         .scratch = base + at.scratch,
-        .result = {.inputs = (float *)(base + at.staged_points)},
+        .result = {.inputs = (float *)(base + at.staged_points), .members = (int32_t *)(base + at.members),
+                   .objects = (poem_model_object *)(base + at.objects)},
         .mapped = mapped,
     };
     wake_pool(&(*context)->workers);
@@ -139,7 +144,7 @@ static bool bad_category(int32_t category) {
 
 int poem_model_run(poem_model_context *context, const float *points, int32_t count, int32_t category, float *output) {
     if (!context || !points || !output) return POEM_MODEL_BAD_ARGUMENT;
-    if (count < 1 || count > context->max_points) return POEM_MODEL_BAD_COUNT;
+    if (count < 1 || count > MIN(context->max_points, POEM_MODEL_MAX_POINTS)) return POEM_MODEL_BAD_COUNT;
     if (bad_category(category)) return POEM_MODEL_BAD_CATEGORY;
     if (!all_finite(points, (size_t)count * POEM_MODEL_INPUT_CHANNELS)) return POEM_MODEL_NOT_FINITE;
     run_stages(context, points, count, category, output);
@@ -151,27 +156,35 @@ int poem_model_predict(poem_model_context *context, const poem_model_cloud *clou
     enum { WIDTH = POEM_MODEL_INPUT_CHANNELS };
     if (!context || !cloud || !cloud->points || !labels || WIDTH < 3) return POEM_MODEL_BAD_ARGUMENT;
     if (bad_category(category)) return POEM_MODEL_BAD_CATEGORY;
-    if (cloud->count < 1) return POEM_MODEL_BAD_COUNT;
+    if (cloud->count < 1 || (POEM_MODEL_SCENE && cloud->count > context->max_points)) return POEM_MODEL_BAD_COUNT;
+    if (cloud->find_objects && !context->variant->group) return POEM_MODEL_BAD_ARGUMENT;
     size_t size = cloud->doubles ? sizeof(double) : sizeof(float), stride = cloud->stride ?: WIDTH * size;
     poem_model_field dense[WIDTH];
     const poem_model_field *fields = cloud->fields ?: dense;
     for (int32_t at = 0; at < WIDTH; at++) {
         dense[at] = (poem_model_field){at * size, cloud->doubles ? POEM_MODEL_FLOAT64 : POEM_MODEL_FLOAT32};
-        if (fields[at].type < POEM_MODEL_INT8 || fields[at].type > POEM_MODEL_FLOAT64) return POEM_MODEL_BAD_ARGUMENT;
+        int32_t type = fields[at].type;
+        if (!type || type < (at < 3 ? 0 : POEM_MODEL_ABSENT) || type > POEM_MODEL_FLOAT64) return POEM_MODEL_BAD_ARGUMENT;
     }
     int32_t up = 0;
     while (up < COUNT_OF(UP_AXES) && !same_text(cloud->up ?: SCAN_UP, UP_AXES[up])) up++;
     if (up == COUNT_OF(UP_AXES) || (cloud->fields && !cloud->stride)) return POEM_MODEL_BAD_ARGUMENT;
 
-    logits = logits ?: context->staged_output;
+    poem_model_result *result = &context->result;
+    int32_t run = 0;
+    logits = logits && !POEM_MODEL_SCENE ? logits : context->staged_output;
 #define TAKE_STEP(name)                                                                                                \
     context->variant->name(poem_model_pipeline, context->scratch, cloud->points, stride, fields, cloud->count, up,     \
-                           cloud->organised, cloud->raw_channels, category, context->staged_points, logits, labels,    \
-                           &context->result)
-    TAKE_STEP(prepare);
-    if (!context->result.points) return POEM_MODEL_BAD_COUNT;
-    run_stages(context, context->staged_points, POEM_MODEL_POINTS, category, logits);
-    TAKE_STEP(conclude);
+                           cloud->organised, cloud->raw_channels, category, context->max_points, run,                  \
+                           context->staged_points, logits, labels, result, result->objects, result->members)
+    for (result->runs = 1, result->object_count = 0; run < result->runs; run++) {
+        TAKE_STEP(prepare);
+        if (!result->points) return POEM_MODEL_BAD_COUNT;
+        int32_t count = POEM_MODEL_RESAMPLES ? POEM_MODEL_POINTS : result->points;
+        run_stages(context, context->staged_points, count, category, logits);
+        TAKE_STEP(conclude);
+    }
+    if (cloud->find_objects) TAKE_STEP(group);
     return POEM_MODEL_OK;
 }
 
@@ -216,8 +229,8 @@ const char *poem_model_category(int32_t index) {
 const char *poem_model_error(int status) {
     static const char *const messages[] = {
         [POEM_MODEL_OK] = "no error",
-        [POEM_MODEL_BAD_ARGUMENT] = "a pointer is null, or the thread count, up axis or a field is out of range",
-        [POEM_MODEL_BAD_COUNT] = "there are no usable points, or more than the network allows",
+        [POEM_MODEL_BAD_ARGUMENT] = "a pointer is null, an argument is out of range, or the model has no objects",
+        [POEM_MODEL_BAD_COUNT] = "there are no usable points, too many, or a scene is over 16 km wide",
         [POEM_MODEL_NOT_FINITE] = "the points must be finite, but hold NaN, infinity or a number too large for float32",
         [POEM_MODEL_BAD_CATEGORY] = "the category is out of range",
         [POEM_MODEL_SMALL_WORKSPACE] = "the workspace is too small",

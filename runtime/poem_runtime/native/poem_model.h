@@ -42,7 +42,7 @@ typedef struct poem_model_context poem_model_context;
 /* The bytes that poem_model_open needs, or 0 if the arguments are out of range. */
 size_t poem_model_workspace_size(int32_t max_points, int32_t threads);
 
-/* Check the CPU and start `threads - 1` workers. `max_points` is the largest count that poem_model_run will be given.
+/* Check the CPU and start `threads - 1` workers. `max_points` is the most that a run, or a scene, will have.
  * `workspace` is the caller's memory, of any alignment and contents, and must outlive the context. If it is NULL, the
  * memory is allocated here. No other function allocates. */
 int poem_model_open(poem_model_context **context, int32_t max_points, int32_t threads, void *workspace, size_t size);
@@ -55,8 +55,10 @@ void poem_model_close(poem_model_context *context);
  * `category` is ignored unless POEM_MODEL_TAKES_CATEGORY. */
 int poem_model_run(poem_model_context *context, const float *points, int32_t count, int32_t category, float *output);
 
-/* The type of a field. These are the numbers of ROS's PointField, so its `datatype` can be passed on. */
+/* The type of a field. These are the numbers of ROS's PointField, so its `datatype` can be passed on.
+ * A channel that the scan lacks is ABSENT, and reads as zeros. */
 enum {
+    POEM_MODEL_ABSENT = -1,
     POEM_MODEL_INT8 = 1, POEM_MODEL_UINT8, POEM_MODEL_INT16, POEM_MODEL_UINT16,
     POEM_MODEL_INT32, POEM_MODEL_UINT32, POEM_MODEL_FLOAT32, POEM_MODEL_FLOAT64
 };
@@ -78,20 +80,31 @@ typedef struct {
     int32_t organised;    /* 1 for a sensor's grid, where every (0, 0, 0) is a missing return */
     /* Where x, y, z and each of the model's further numbers are. NULL if they begin the record, side by side. */
     const poem_model_field *fields;
+    int32_t find_objects; /* 1 to group the points of a scene model's countable labels: see poem_model_result */
 } poem_model_cloud;
 
 /* Label a scan of any size, with the very code that `predict` runs in Python. `labels` receives one label or, if
  * POEM_MODEL_OUTPUT_ROWS is 0, one for each point of the scan, with -1 for a missing return. `logits`, if not NULL,
- * receives the network's output for the POEM_MODEL_POINTS points that it saw. */
+ * receives the network's output for the POEM_MODEL_POINTS points that it saw. A scene model leaves `logits` alone, and
+ * takes up to the context's `max_points`. */
 int poem_model_predict(poem_model_context *context, const poem_model_cloud *cloud, int32_t category, int32_t *labels,
                        float *logits);
+
+/* An upright box: its length, the longer side, lies `heading` radians anticlockwise from x. */
+typedef struct {
+    double centre[3], size[3], heading, confidence;
+    int32_t label, points;
+} poem_model_object;
 
 typedef struct {
     float confidence;    /* the label's calibrated probability; for segmentation, the mean over the points seen */
     int32_t unknown;     /* 1 if the scan has too few points, or the confidence is too low */
     int32_t points;      /* the distinct points that the network saw */
     int32_t dropped;     /* missing returns */
-    const float *inputs; /* what it saw: POEM_MODEL_POINTS x POEM_MODEL_INPUT_CHANNELS */
+    int32_t runs, object_count;
+    const float *inputs; /* what it saw in the last of its runs: POEM_MODEL_POINTS x POEM_MODEL_INPUT_CHANNELS */
+    const poem_model_object *objects;
+    const int32_t *members; /* with `find_objects`: for each point, its position among `objects`, or -1 */
 } poem_model_result;
 
 /* More about the context's last successful prediction. Its next call overwrites this. */

@@ -33,3 +33,20 @@ FAR_RADII = 4096.0
 
 # Colours come as fractions, bytes or 16-bit numbers. The range that holds most of a sample's values is their unit.
 COLOR_UNITS = (1.0, 255.0, 65535.0)
+
+# Map coordinates are rounded to this many steps a metre. Within twice SCENE_RADIUS of an origin float32 then holds them
+# exactly, so a point has the same place in every tile that it falls in.
+STEPS_A_METRE = 1024
+SCENE_RADIUS = 8000.0
+FARTHEST_PLACE = 1e9  # metres; anything on Earth, in any projection, is nearer
+FARTHEST_CELL = 2**30 - 2
+# A scan no wider than this many blocks is one block, wherever the grid's lines fall.
+UNCUT_BLOCKS = 1.25
+# A scene's confidence is the mean over at most this many points, evenly spaced.
+POINTS_JUDGED = 1024
+
+# Points of one label form an object where their cells, seen from above, touch. Boxes try this many headings in a
+# quarter turn.
+OBJECT_CELL = 0.3
+LEAST_OBJECT_POINTS = 10
+HEADINGS = 32

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from poem_runtime.clouds.cloud import ROWS_IN_CACHE, Cloud
 from poem_runtime.errors import PoemError
-from poem_runtime.format.description import Preprocessing
+from poem_runtime.format.description import CHANNEL_WIDTHS, Preprocessing, Scene
+from poem_runtime.preparation.rules import FIELD_TYPES
+
+AXES = ("x", "y", "z")
+MAX_ROWS = 2**32 - 1
 
 
 def surface_of(cloud: Cloud, count: int) -> Cloud:
@@ -15,24 +21,69 @@ def surface_of(cloud: Cloud, count: int) -> Cloud:
     return cloud if surface is None else surface
 
 
-def table_of(cloud: Cloud, steps: Preprocessing, width: int | None = None) -> np.ndarray:
-    """(points, width) numbers in the cloud's own units.
+def table_of(cloud: Cloud, steps: Preprocessing, width: int | None = None, scene: Scene | None = None) -> np.ndarray:
+    """(points, width) numbers in the cloud's own units."""
+    channels = _channels_of(cloud, steps, width or steps.width, scene)
+    return np.column_stack([cloud.points, *channels]) if channels else cloud.points
 
-    Unnamed columns are taken in the model's order if there are just enough, unless the normals are plainly elsewhere.
+
+def records_of(cloud: Cloud, steps: Preprocessing, scene: Scene, width: int, first_row: int | None = 0) -> np.ndarray:
+    """The same numbers in their own types, which is smaller, and then each point's `row` in the file.
+
+    The row is MAX_ROWS for a cloud that has no `first_row`.
     """
-    width = width or steps.width
+    columns = [column for part in _channels_of(cloud, steps, width, scene) for column in np.atleast_2d(part.T)]
+    kinds = [c.dtype if c.dtype.name in FIELD_TYPES and c.dtype.isnative else np.dtype(np.float32) for c in columns]
+    channels = [(f"channel{at}", kind) for at, kind in enumerate(kinds)]
+    records = np.empty(len(cloud), [*((axis, np.float64) for axis in AXES), *channels, ("row", np.uint32)])
+    for name, column in zip(records.dtype.names or (), [*cloud.points.T, *columns], strict=False):
+        records[name] = column
+    if first_row is None:
+        records["row"] = MAX_ROWS
+    elif cloud.kept is None:
+        records["row"] = np.arange(first_row, first_row + len(cloud), dtype=np.uint32)
+    else:
+        records["row"] = first_row + np.flatnonzero(cloud.kept)
+    return records
+
+
+def as_table(records: np.ndarray, width: int) -> np.ndarray:
+    """A table stays as it is."""
+    names = records.dtype.names
+    return np.column_stack([records[name] for name in names[:width]]) if names else records
+
+
+def cloud_of(table: np.ndarray, steps: Preprocessing) -> Cloud:
+    """The reverse of `table_of`."""
+    channels: dict[str, Any] = {channel: table[:, steps.columns(channel)] for channel in steps.channels}
+    if "intensity" in channels:
+        channels["intensity"] = channels["intensity"][:, 0]
+    return Cloud(table[:, :3].astype(np.float64), **channels)
+
+
+def _channels_of(cloud: Cloud, steps: Preprocessing, width: int, scene: Scene | None) -> list[np.ndarray]:
+    """Unnamed columns are taken in the model's order if there are just enough, unless the normals are elsewhere."""
     if width == 3:
-        return cloud.points
+        return []
     extra = cloud.extra
     if extra is not None and 3 + extra.shape[1] == width and not _normals_are_elsewhere(cloud, extra, steps):
-        return np.column_stack([cloud.points, extra])
-    if missing := [channel for channel in steps.channels if getattr(cloud, channel) is None]:
-        raise PoemError(f"the model needs {missing[0]}, which the cloud does not have")
+        return [extra]
+    found = {channel: getattr(cloud, channel) for channel in steps.channels}
+    for channel in (channel for channel in steps.channels if found[channel] is None):
+        if not may_be_absent(channel, scene):
+            raise PoemError(f"the model needs {channel}, which the cloud does not have")
+        found[channel] = np.zeros((len(cloud), CHANNEL_WIDTHS[channel]), np.uint8)
     if steps.width == width:
-        return np.column_stack([cloud.points, *(getattr(cloud, channel) for channel in steps.channels)])
+        return list(found.values())
     if width == 4 and cloud.intensity is not None:
-        return np.column_stack([cloud.points, cloud.intensity])
+        return [cloud.intensity]
     raise PoemError(f"the model takes {width} unnamed values a point; give an array or .npy file of that width")
+
+
+def may_be_absent(channel: str, scene: Scene | None) -> bool:
+    """Networks that see a whole scan are trained to do with zeros for what many scanners and formats lack."""
+    frame = scene.frame if scene else "blocks"
+    return frame != "blocks" and (channel == "returns" or (channel == "intensity" and frame == "sensor"))
 
 
 def _normals_are_elsewhere(cloud: Cloud, extra: np.ndarray, steps: Preprocessing) -> bool:
