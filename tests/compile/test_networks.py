@@ -18,13 +18,18 @@ from scipy.stats import ortho_group
 import poem_compile
 import poem_models
 import poem_runtime
+from plans import GuardedProgram, dry_run, plan_of
 from poem_compile.compare import compare
+from poem_compile.cpu import backend
+from poem_compile.frontend import import_onnx
 from poem_compile.verify.twin import open_session
+from poem_kernels.instruction_sets import this_machine
 from poem_runtime.devices.runner import load_anywhere
 from settled_networks import CATEGORIES, blobs, degenerate_clouds, settled
 from tiny_models import require
 
 POINTS = 100
+NUDGES = 4
 
 
 class Case(NamedTuple):
@@ -73,36 +78,75 @@ def examples(case):
     return clouds, category, in_pytorch(net, clouds, category)
 
 
-def assert_mostly_equal(found, expected):
-    """A rounding difference can flip one bit or one neighbour, which an untrained network turns into another answer
-    for that cloud. That is rare, whereas a fault spoils every cloud, so half of them must match throughout."""
-    assert found.shape == expected.shape
-    errors = np.abs(found - expected).reshape(len(found), -1).max(axis=1) / expected.std()
-    assert (errors < 2e-3).mean() >= 0.5, errors
+def assert_agrees_with_pytorch(run, net, clouds, category):
+    """On every cloud. PyTorch cannot be steered layer by layer, and a rounding difference that flips one bit or one
+    neighbour gives an untrained network another answer. Such a flip goes when the cloud is nudged; a fault stays."""
+    random = np.random.default_rng(0)
+    for _ in range(NUDGES):
+        found, expected = run(clouds, category), in_pytorch(net, clouds, category)
+        assert found.shape == expected.shape
+        errors = np.abs(found - expected).reshape(len(found), -1).max(axis=1) / expected.std()
+        if not (wrong := ~(errors < 2e-3)).any():
+            return
+        clouds, category = clouds[wrong], None if category is None else category[wrong]
+        clouds = clouds + random.normal(0, 1e-4, clouds.shape).astype(np.float32)
+    pytest.fail(f"{len(clouds)} clouds differ however they are nudged, by {errors[wrong]} deviations")
+
+
+def assert_no_layer_differs(model, case, clouds, category):
+    comparison = compare(model, built(case)[1], clouds, category)
+    assert not comparison.fault and not comparison.set_aside, comparison.summary()
+    assert not case.binary or sum(finding.compared for finding in comparison.findings if finding.unit == "bits")
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_artifact_agrees_with_pytorch(case):
     clouds, category, expected = examples(case)
     assert np.abs(expected[0] - expected[1]).max() > 0.1 * expected.std()
-    assert_mostly_equal(built(case)[2](clouds, category), expected)
+    assert_agrees_with_pytorch(built(case)[2], built(case)[0], clouds, category)
+
+
+def test_one_wrong_cloud_does_not_agree():
+    (net, _, model), (clouds, category, _) = built(HAMMING), examples(HAMMING)
+
+    def spoiled(batch, category):
+        return model(batch, category) + (np.abs(batch - clouds[2]).max(axis=(1, 2)) < 0.01)[:, None]
+
+    with pytest.raises(pytest.fail.Exception, match="1 clouds differ"):
+        assert_agrees_with_pytorch(spoiled, net, clouds, category)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_export_is_valid_and_runs_in_onnx_runtime(case):
     exported = built(case)[1]
     onnx.checker.check_model(exported)
-    clouds, category, expected = examples(case)
-    inputs = {"points": clouds} | ({} if category is None else {"category": category})
-    assert_mostly_equal(open_session(exported).run(None, inputs)[0], expected)
+    session = open_session(exported)
+
+    def run(clouds, category):
+        return session.run(None, {"points": clouds} | ({} if category is None else {"category": category}))[0]
+
+    assert_agrees_with_pytorch(run, built(case)[0], *examples(case)[:2])
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_no_layer_differs_from_onnx_runtime_by_more_than_rounding(case):
-    _, exported, model = built(case)
     clouds, category, _ = examples(case)
-    comparison = compare(model, exported, clouds[:3], category)
-    assert not comparison.fault, comparison.summary()
+    assert_no_layer_differs(built(case)[2], case, clouds[:3], category)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_no_buffers_overlap_and_no_kernel_touches_a_guard_page(case):
+    net, exported, model = built(case)
+    graph = import_onnx(exported).graph
+    plan = plan_of(graph.clone(allow_outer_scope_values=True))
+    assert all(dry_run(plan, points) for points in (1, 1024, 100_000))
+    program, category = (
+        GuardedProgram(backend.build(graph, [this_machine()], "poem_test")),
+        1 if net.spec.categories else None,
+    )
+    for points, parts in ((2, 1), (192, 1), (205, 3)):
+        cloud = blobs(1, points, net.spec.channels)[0]
+        np.testing.assert_array_equal(program(cloud, category or 0, parts), np.atleast_2d(model(cloud, category)))
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -116,7 +160,7 @@ def test_degenerate_clouds_give_finite_repeatable_answers(case):
         assert model(cloud[None], category).tobytes() == found.tobytes(), name
     few = blobs(2, 5, net.spec.channels)
     category = None if category is None else np.array([0, 1])
-    assert_mostly_equal(model(few, category), in_pytorch(net, few, category))
+    assert_agrees_with_pytorch(model, net, few, category)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.binary], ids=str)
@@ -126,10 +170,10 @@ def test_working_memory_is_small(case):
 
 @pytest.mark.parametrize(("target", "qemu"), [("aarch64", "qemu-aarch64"), ("armv7", "qemu-arm")])
 @pytest.mark.parametrize("case", ON_ARM, ids=str)
-def test_arm_artifacts_agree_with_pytorch(case, target, qemu):
+def test_no_layer_of_an_arm_artifact_differs_by_more_than_rounding(case, target, qemu):
     require(qemu)
-    clouds, category, expected = examples(case)
-    assert_mostly_equal(load_anywhere(poem_compile.compile(built(case)[1], target))(clouds, category), expected)
+    clouds, category, _ = examples(case)
+    assert_no_layer_differs(load_anywhere(poem_compile.compile(built(case)[1], target)), case, clouds[:2], category)
 
 
 def test_the_tetrasphere_artifact_ignores_rotations_and_reflections_even_where_distances_tie():

@@ -167,8 +167,8 @@ class SteeredModel:
         nodes = []
         for node in graph.node:
             nodes.append(node)
-            if (name := node.output[0]) in steered:
-                node.output[0] = f"{name}/own"
+            for place, name in [(place, name) for place, name in enumerate(node.output) if name in steered]:
+                node.output[place] = f"{name}/own"
                 nodes.append(helper.make_node("Where", [f"{name}/known", f"{name}/given", f"{name}/own"], [name]))
                 for part, dtype in (("known", np.dtype(bool)), ("given", self._dtype(steered[name]))):
                     element = helper.np_dtype_to_tensor_dtype(dtype)
