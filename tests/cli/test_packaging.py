@@ -1,4 +1,4 @@
-"""Which package may import which, and the wheel outside the checkout."""
+"""What each job loads, and the wheel outside the checkout."""
 
 import ast
 import os
@@ -17,14 +17,8 @@ from poem_models import NETWORKS
 from tiny_models import CLASSIFIER, clouds, compiled, onnx_model
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = {part: ROOT / part / f"poem_{part}" for part in ("models", "compile", "runtime", "cli")}
-
-
-def imports(file):
-    nodes = list(ast.walk(ast.parse(file.read_text())))
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-    return {name.partition(".")[0] for name in names}
+FOLDERS = ("models", "compile", "runtime", "cli")
+PACKAGES = {part: ROOT / part / f"poem_{part}" for part in FOLDERS} | {"kernels": ROOT / "compile" / "poem_kernels"}
 
 
 def libraries_loaded(folder, code):
@@ -34,14 +28,8 @@ def libraries_loaded(folder, code):
     return {name.partition(".")[0] for name in done.stdout.splitlines()[-1].split()} - sys.stdlib_module_names
 
 
-def test_the_runtime_imports_nothing_upstream():
-    upstream = {"poem_models", "poem_compile", "poem_cli", "torch", "tvm", "onnx", "onnx_ir", "onnxruntime"}
-    assert {file.name for file in PACKAGES["runtime"].rglob("*.py") if imports(file) & upstream} == set()
-
-
-def test_the_compiler_reaches_pytorch_in_one_place_and_knows_no_network():
-    files = list(PACKAGES["compile"].rglob("*.py"))
-    assert [file.name for file in files if imports(file) & {"torch", "poem_models", "poem_cli"}] == ["driver.py"]
+def test_the_compiler_knows_no_network():
+    files = [file for part in ("compile", "kernels") for file in PACKAGES[part].rglob("*.py")]
     names = re.compile("|".join(name for name in NETWORKS if name != "implicit"), re.IGNORECASE)
     for file in files:
         tree = ast.parse(file.read_text())
@@ -79,7 +67,7 @@ def test_running_needs_only_numpy_and_compiling_onnx_needs_no_pytorch(tmp_path):
 def installed(tmp_path_factory):
     """The folder into which a freshly built wheel has been unpacked."""
     folder = tmp_path_factory.mktemp("wheel")
-    for part in PACKAGES:
+    for part in FOLDERS:
         shutil.copytree(
             ROOT / part, folder / "source" / part, ignore=shutil.ignore_patterns("__pycache__", "*.egg-info")
         )

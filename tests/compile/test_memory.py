@@ -16,6 +16,7 @@ from poem_compile.ir.reference import evaluate
 from poem_kernels.builder import Size
 from poem_kernels.instruction_sets import INSTRUCTION_SETS, this_machine
 from poem_kernels.layouts import into_panels, pack_rows
+from poem_kernels.schedules import SCHEDULES
 from row_graphs import Sketch, grid_cloud
 
 seeded = settings(max_examples=25, deadline=None, derandomize=True, database=None)
@@ -101,11 +102,14 @@ def test_the_dry_run_finds_an_overlap(part):
 
 
 def runnable(schedule):
-    """LLVM splits a wider schedule's vectors for a narrower CPU, which keeps every load and store."""
+    """LLVM lowers another machine's schedule for this one, with the same loads and stores, unless it names an
+    instruction that is not here."""
     machine, here = INSTRUCTION_SETS[schedule], this_machine()
-    if here is None or machine.architecture != here.architecture:
-        pytest.skip(f"it needs an {machine.architecture} machine")
-    return machine if set(machine.needs) <= set(here.needs) else replace(here, schedule=schedule)
+    if machine.architecture == here.architecture and set(machine.needs) <= set(here.needs):
+        return machine
+    if instruction := SCHEDULES[schedule].bit_tile.instruction:
+        pytest.skip(f"this machine has no {instruction}")
+    return replace(here, schedule=schedule)
 
 
 @pytest.mark.parametrize("schedule", INSTRUCTION_SETS)
