@@ -1,9 +1,12 @@
 """The operators' records, the checker, the printer and the dump."""
 
+import re
+
 import numpy as np
 import onnx_ir as ir
 import pytest
 
+from poem_compile.cpu import backend, targets
 from poem_compile.cpu.calls import KERNELS
 from poem_compile.cpu.passes import cpu_passes
 from poem_compile.ir import graph as rows
@@ -13,8 +16,9 @@ from poem_compile.ir.printer import printed
 from poem_compile.ir.reference import evaluate
 from poem_compile.ir.rewriting import rewrite
 from poem_compile.ir.types import BITS, CLOUD, COUNTS, INDEX, POINTS, REAL, GraphError, Type
-from poem_compile.passes import optimise
+from poem_compile.passes import OPTIMISATIONS, optimise
 from poem_kernels.schedules.tiling import Tiling
+from poem_runtime.errors import PoemError
 from row_graphs import Sketch, grid_cloud
 
 XYZ, CENTRES = Type(REAL, (POINTS,), 3), Type(REAL, (8,), 3)
@@ -134,3 +138,24 @@ def test_the_printer():
         "%7 real[points, 2]     = Take(%6, channels=[4 0])",
         "return %7",
     ]
+
+
+def test_a_dump_has_every_step_and_replaces_only_an_earlier_dump(tmp_path):
+    def dump():
+        backend.build(network(), targets.find("pi4").machines, "poem_test", dump=tmp_path)
+
+    notes = tmp_path / "00-import.txt"
+    notes.write_text("my own notes")
+    with pytest.raises(PoemError, match="00-import"):
+        dump()
+    assert notes.read_text() == "my own notes"
+    notes.write_text("# poem compile: import\nan earlier graph")
+    dump()
+
+    files = sorted(tmp_path.iterdir())
+    optimisations = [step.__name__ for step in OPTIMISATIONS]
+    steps = ["import", "attach_arrays", "recognise_bit_products", *optimisations, *cpu_passes(Tiling()), "plan"]
+    assert [file.stem[3:] for file in files] == steps
+    assert notes.read_text().count("\n") > 20
+    assert all(re.search("points, the output (is the same|moved by)", file.read_text()) for file in files[1:-1])
+    assert re.search(r"edges of %\d+\n +%\d+ +Formula +thread \+", files[-1].read_text())

@@ -43,15 +43,16 @@ class Case(NamedTuple):
 
 
 HAMMING = Case("dgcnn", options=(("hamming", True),))
-ON_ARM = [Case("pointnet2", "parts"), HAMMING]
+ON_ARM = [Case("pointnet2", "parts"), HAMMING, Case("poemnet")]
 CASES = [
     *ON_ARM,
     Case("dgcnn", "scenes"),
     Case("tetrasphere"),
     Case("implicit", "parts"),
+    Case("poemnet-tiny", "parts"),
 ]
 if os.environ.get("POEM_EVERY_NETWORK"):
-    names = ["pointnet2", "pointnet2-msg", "dgcnn", "tetrasphere", "implicit"]
+    names = ["pointnet2", "pointnet2-msg", "dgcnn", "tetrasphere", "implicit", "poemnet"]
     every = itertools.product(names, ["classify", "parts", "scenes"], [True, False])
     CASES += [Case(*case) for case in every if Case(*case) not in CASES]
     CASES.append(Case("pointnet2-msg", options=(("real_coordinates", False),)))

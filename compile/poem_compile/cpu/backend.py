@@ -12,6 +12,7 @@ from poem_compile.cpu.emit import StageWriter
 from poem_compile.cpu.memory import stride_of, width_of
 from poem_compile.cpu.passes import cpu_passes
 from poem_compile.cpu.plan import Plan
+from poem_compile.cpu.printer import printed_plan
 from poem_compile.cpu.program import Code, Program
 from poem_compile.ir.dump import Dump
 from poem_compile.ir.graph import (
@@ -53,7 +54,7 @@ def build(
     """Compile the graph, which is rewritten in place, for each machine.
 
     `additions` writes functions other than the stages into a machine's library, and returns their symbols by their
-    jobs. `dump` is a folder for the graph as it stands after each pass. For measurements, `schedules` replaces the
+    jobs. `dump` is a folder for the graph after each pass, and for the plan. For measurements, `schedules` replaces the
     usual ones, and `without` names passes to leave out, such as `passes.SHORTCUTS`.
     """
     result = graph.outputs[0]
@@ -62,8 +63,11 @@ def build(
         raise PoemError("the network's output has a row for each neighbour; pool over the neighbours first")
     (tiling,) = {schedules[machine.schedule].tiling for machine in machines}
     last_passes = {name: step for name, step in cpu_passes(tiling).items() if name not in without}
-    layers = optimise(graph, last_passes, Dump(dump) if dump else None)
+    dumped = Dump(dump) if dump else None
+    layers = optimise(graph, last_passes, dumped)
     plan = Plan(graph, tiling)
+    if dumped:
+        dumped.write("plan", printed_plan(graph, plan))
     libraries = [
         Library(schedules[machine.schedule], f"{prefix}_{number}", machine.word_bits)
         for number, machine in enumerate(machines)

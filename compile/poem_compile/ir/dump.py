@@ -10,8 +10,11 @@ from poem_compile.ir.graph import channels_of
 from poem_compile.ir.printer import printed
 from poem_compile.ir.reference import evaluate
 from poem_runtime.files import write_atomically
+from poem_runtime.kinds import beginning
 
 POINTS = 100
+HEADING = "# poem compile:"
+KIND = beginning("a dump of the compiler", HEADING)
 
 
 class Dump:
@@ -30,6 +33,8 @@ class Dump:
             effect = "the output is the same"
         else:
             effect = f"the output moved by at most {np.abs(self._output - before).max():.3g}"
-        text = f"# {step}: on {POINTS} random points, {effect}\n{printed(graph)}"
-        write_atomically(self._folder / f"{self._written:02}-{step}.txt", text.encode())
+        self.write(step, f"# On {POINTS} random points, {effect}.\n{printed(graph)}")
+
+    def write(self, step: str, text: str) -> None:
+        write_atomically(self._folder / f"{self._written:02}-{step}.txt", f"{HEADING} {step}\n{text}".encode(), KIND)
         self._written += 1

@@ -13,8 +13,12 @@ from poem_compile.ir.types import ELEMENT_NAMES
 MOST_SHOWN = 4  # entries of an array; of a larger one only the shape is shown
 
 
+def value_names(graph: ir.Graph) -> dict[ir.Value, str]:
+    return {value: f"%{number}" for number, value in enumerate([*graph.inputs, *(node.outputs[0] for node in graph)])}
+
+
 def printed(graph: ir.Graph) -> str:
-    names = {value: f"%{number}" for number, value in enumerate([*graph.inputs, *(node.outputs[0] for node in graph)])}
+    names = value_names(graph)
 
     def operand(value: ir.Value) -> str:
         row = constant_of(value)
