@@ -14,9 +14,11 @@ import onnx_ir as ir
 
 from poem_compile.frontend import (  # noqa: F401 (importing a module enters its handlers and idioms)
     activations,
+    addresses,
     boundary,
     geometry,
     lookups,
+    neighbours,
     normalisations,
     trigonometry,
     windows,

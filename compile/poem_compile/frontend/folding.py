@@ -83,6 +83,11 @@ def slices(call: OnnxCall) -> list[tuple[int, Size, Size, int]]:
     return list(zip(axes, starts, ends, steps, strict=True))
 
 
+def keeps_all(size: Size, start: Size, end: Size, step: int) -> bool:
+    covers = end == size or (isinstance(end, int) and end >= (size if isinstance(size, int) else TO_THE_END))
+    return start == 0 and step == 1 and covers
+
+
 def clamped(size: int, start: Size, end: Size, step: int) -> NDArray[np.intp]:
     """The positions that a Slice takes. Going backwards, ONNX Runtime differs from Python in two ways: a start before
     the first entry is that entry, and the largest int32 or int64 is an open end.

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from poem_compile.frontend.calls import OnnxCall, handles
 from poem_compile.frontend.reductions import reduced
@@ -38,12 +39,26 @@ def _count(call: OnnxCall) -> int:
     return int(count)
 
 
+def searched(build: GraphWriter, op: str, reference: ir.Value, queries: ir.Value, count: int, **given: Any) -> ir.Value:
+    """An index of so many of the reference's rows for each of the queries'."""
+    build.begin_layer()
+    return build.emit(op, [reference, queries], (*rows.rows_of(queries), count), 1, rows.INDEX, **given)
+
+
+def searched_rows(index: ir.Value) -> rows.Rows | None:
+    """The rows that an index selects from."""
+    search = index.producer()
+    return (
+        None
+        if index.dtype != rows.INDEX or search is None or search.inputs[0] is None
+        else rows.rows_of(search.inputs[0])
+    )
+
+
 def _search(build: GraphWriter, op: str, reference: Tensor, queries: Tensor, count: int, **given: Any) -> Tensor:
     if reference.shape[2] != queries.shape[2]:
         raise Unsupported(f"it compares points of {reference.shape[2]} and of {queries.shape[2]} channels")
-    build.begin_layer()
-    shape = (*rows.rows_of(queries.value), count)
-    index = build.emit(op, [reference.value, queries.value], shape, 1, rows.INDEX, **given)
+    index = searched(build, op, reference.value, queries.value, count, **given)
     return Tensor(index, (*queries.outer[:2], (Factor("neighbours", count),)), numbered((1, 1, 1)), "whole")
 
 
@@ -74,10 +89,9 @@ def search(build: GraphWriter, call: OnnxCall) -> Operand:
 @handles("Group", domains=[DOMAIN])
 def group(build: GraphWriter, call: OnnxCall) -> Operand:
     features, index = _table(build, call, 0), call.tensor(1)
-    search = index.value.producer()
-    if index.value.dtype != rows.INDEX or search is None or search.inputs[0] is None:
+    if searched_rows(index.value) is None:
         raise Unsupported("its index must come straight from FarthestPoints, BallQuery or Nearest")
-    if rows.rows_of(search.inputs[0]) != rows.rows_of(features.value):
+    if searched_rows(index.value) != rows.rows_of(features.value):
         raise Unsupported("its features and its index belong to different sets of points")
     return _grouped(build, features, index)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from poem_compile.frontend.calls import OnnxCall, handles
 from poem_compile.frontend.knowledge import tabulated
+from poem_compile.frontend.movement import expanded
 from poem_compile.frontend.products import contract
 from poem_compile.frontend.reductions import position_of_best, reduced
 from poem_compile.frontend.rounding import truncated
@@ -50,6 +51,15 @@ def _limit_categories(build: GraphWriter, numbers: Tensor, depth: int) -> bool:
 
 def looked_up(build: GraphWriter, table: Tensor, numbers: Tensor, axis: int) -> Tensor:
     """The entries of a table at computed positions, such as a category's: a one-hot vector times the table."""
+    if (
+        table.shape[axis] == 1
+        and not table.outer[axis]
+        and numbers.is_constant
+        and build.bounds(numbers.value).size == 0
+    ):
+        # A cloud's one row, handed to each of its points by a batch vector.
+        spread = unsqueezed(squeezed(table, [axis]), range(axis, axis + numbers.ndim))
+        return expanded(spread, [*table.shape[:axis], *numbers.shape, *table.shape[axis + 1 :]])
     if not table.is_constant or any(table.outer):
         raise Unsupported(f"it gathers at computed indices that come from no neighbour search; {USE_GEOMETRY}")
     depth = table.shape[axis]
@@ -69,7 +79,9 @@ def looked_up(build: GraphWriter, table: Tensor, numbers: Tensor, axis: int) -> 
 def gather(build: GraphWriter, call: OnnxCall) -> Operand:
     x = call.tensor()
     axis = call.attribute("axis", 0) % x.ndim
-    if isinstance(call.given(1), Tensor):
+    if isinstance(call.given(1), Tensor) or (
+        x.shape[axis] == 1 and not x.outer[axis] and not call.known(1, "indices").any()
+    ):
         return looked_up(build, x, call.tensor(1), axis)
     x, indices = along_channels(x, axis, "gathers at indices fixed during export"), call.known(1, "indices")
     outer = (*x.outer[:axis], *[()] * indices.ndim, *x.outer[axis + 1 :])

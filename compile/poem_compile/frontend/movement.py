@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from poem_compile.frontend.calls import OnnxCall, handles
-from poem_compile.frontend.folding import TO_THE_END, clamped, sizes_array, slices
+from poem_compile.frontend.folding import clamped, keeps_all, sizes_array, slices
 from poem_compile.frontend.tensors import (
     Operand,
     Size,
@@ -147,8 +147,7 @@ def sliced(x: Tensor, axis: int, start: Size, end: Size, step: int = 1) -> Tenso
 def slice_(build: GraphWriter, call: OnnxCall) -> Operand:
     x = call.tensor()
     for axis, start, end, step in slices(call):
-        to_the_end = end == x.shape[axis] or (isinstance(end, int) and end >= TO_THE_END)
-        if not (start == 0 and step == 1 and to_the_end):
+        if not keeps_all(x.shape[axis], start, end, step):
             x = sliced(x, axis, start, end, step)
     return x
 

@@ -41,7 +41,7 @@ def contract(
     kept = [label for label in result if label in x_axes] + outputs
     order = kept + [label for label in dict.fromkeys([*x_axes, *matrix_axes]) if label not in result]
     summed = range(len(kept), len(order))
-    x, matrix = _arranged(x, x_axes, order), _arranged(matrix, matrix_axes, order)
+    x, matrix = arranged(x, x_axes, order), arranged(matrix, matrix_axes, order)
 
     over_channels = not any(settled(tensor, summed).outer[axis] for tensor in (x, matrix) for axis in summed)
     product = None
@@ -52,7 +52,7 @@ def contract(
     return transposed(product, [kept.index(label) for label in result])
 
 
-def _arranged(tensor: Tensor, labels: Labels, order: Labels) -> Tensor:
+def arranged(tensor: Tensor, labels: Labels, order: Labels) -> Tensor:
     if len(set(labels)) != tensor.ndim or len(labels) != tensor.ndim:
         raise Unsupported(f"an operand of shape {tensor.shape} does not have the axes {', '.join(labels)}")
     tensor = transposed(tensor, [labels.index(label) for label in order if label in labels])
@@ -105,15 +105,6 @@ def _stack_labels(count: int) -> list[str]:
     return [f"stack{place}" for place in range(count, 0, -1)]
 
 
-@handles("MatMul")
-def mat_mul(build: GraphWriter, call: OnnxCall) -> Operand:
-    left, right = call.tensors()
-    row, column = ["row"][: left.ndim - 1], ["column"][: right.ndim - 1]
-    left_axes, right_axes = [*_stack_labels(left.ndim - 2), *row, "k"], [*_stack_labels(right.ndim - 2), "k", *column]
-    result = [*_stack_labels(max(left.ndim, right.ndim) - 2), *row, *column]
-    return contract(build, left, left_axes, right, right_axes, result)
-
-
 @handles("Gemm")
 def gemm(build: GraphWriter, call: OnnxCall) -> Operand:
     left_axes, right_axes = "km" if call.attribute("transA", 0) else "mk", "nk" if call.attribute("transB", 0) else "kn"
@@ -160,8 +151,23 @@ def cumulative_sum(build: GraphWriter, call: OnnxCall) -> Operand:
     )
 
 
-@handles("Einsum")
-def einsum(build: GraphWriter, call: OnnxCall) -> Operand:
+@handles("MatMul", "Einsum")
+def product_of_two(build: GraphWriter, call: OnnxCall) -> Operand:
+    left_axes, right_axes, result = axis_labels(call)
+    return contract(build, call.tensor(0), left_axes, call.tensor(1), right_axes, result)
+
+
+def axis_labels(call: OnnxCall) -> tuple[Labels, Labels, Labels]:
+    """Names for the axes of both operands and of the result."""
+    if call.node.op_type == "Einsum":
+        return _equation_labels(call)
+    left, right = call.tensors()
+    row, column = ["row"][: left.ndim - 1], ["column"][: right.ndim - 1]
+    left_axes, right_axes = [*_stack_labels(left.ndim - 2), *row, "k"], [*_stack_labels(right.ndim - 2), "k", *column]
+    return left_axes, right_axes, [*_stack_labels(max(left.ndim, right.ndim) - 2), *row, *column]
+
+
+def _equation_labels(call: OnnxCall) -> tuple[Labels, Labels, Labels]:
     terms, arrow, wanted = call.attribute("equation").replace(" ", "").partition("->")
     if len(call.inputs) != 2:
         raise Unsupported("only equations with two operands are supported")
@@ -174,5 +180,4 @@ def einsum(build: GraphWriter, call: OnnxCall) -> Operand:
 
     (left, right), (left_term, right_term) = call.tensors(), terms.split(",")
     stacked = [x.ndim - len(term.replace("...", "")) for x, term in ((left, left_term), (right, right_term))]
-    left_axes, right_axes = labels(left_term, stacked[0]), labels(right_term, stacked[1])
-    return contract(build, left, left_axes, right, right_axes, labels(wanted, max(stacked)))
+    return labels(left_term, stacked[0]), labels(right_term, stacked[1]), labels(wanted, max(stacked))

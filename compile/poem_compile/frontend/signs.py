@@ -83,7 +83,7 @@ class SignRecogniser:
         return sign
 
     def _straight_through(self, difference: ir.Value, other: ir.Value) -> ir.Value | None:
-        """The sign s of x, if `difference + other` is `(c - c) + s`, or `(s - c) + c` for a function c of x alone.
+        """A step s(x), such as the sign, if `difference + other` is `(c - c) + s` or `(s - c(x)) + c(x)`.
 
         With c of the same sign as s, `s - c` is exact for 1/2 <= |c| <= 2**24, and otherwise off by at most 2**-25,
         which the addition rounds away. That holds for x clipped, its tanh and Bi-Real's polynomial. A sweep over x
@@ -95,7 +95,7 @@ class SignRecogniser:
         first, second = node.inputs
         sign = other if first is second else first
         step = None if sign is None else self._steps.get(sign)
-        if step is None or sign is None or sign is not step.sign or second is None or second.shape != sign.shape:
+        if step is None or sign is None or second is None or second.shape != sign.shape:
             return None
         if first is second:
             return sign

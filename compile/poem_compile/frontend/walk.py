@@ -19,7 +19,7 @@ from poem_runtime.format.layout import Layout
 Result = Tensor | NDArray[Any]
 # What may be done to a deferred tensor without knowing its meaning.
 MEASURES = ("Shape", "Size", "Identity")
-MOVES = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Tile")
+MOVES = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Tile", "Slice")
 
 
 class Walk:
@@ -89,6 +89,8 @@ class Walk:
             for idiom in IDIOMS.get(node.op_type, []) if node.domain == "" else []:
                 if (result := idiom(self.build, call)) is not None:
                     return result
+            if error.placed:
+                raise Unsupported(f"{error}. Its result goes to {described(node)}", placed=True) from None
             raise
 
     def _typed(self, call: OnnxCall, result: Operand, dtype: ir.DataType) -> Result:

@@ -83,6 +83,12 @@ class GraphWriter:
             "use one global pool, or export with a fixed point count"
         )
 
+    def name_source(self, index: ir.Value) -> None:
+        """Note that the ONNX tensor being computed is this index, which an earlier node may have needed first."""
+        search = index.producer()
+        assert search is not None
+        search.attributes["source"] = ir.AttrString("source", self.source)
+
     def begin_layer(self) -> None:
         """Make the current name unique, since reports list products and geometry steps by name."""
         self._layer_names[self.name] += 1
