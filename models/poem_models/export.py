@@ -1,69 +1,62 @@
 """PyTorch to ONNX, with symbolic batch and point counts and with every rounding step kept as PyTorch has it."""
 
 import ast
-import copy
+import io
 import itertools
 import json
 import logging
 import warnings
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr
+from typing import Any
 
 import onnx
 import onnx_ir as ir
+import sympy
 import torch
 from onnx_ir.passes import common as passes
 from onnxscript import optimizer
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from poem_models.geometry_onnx import add_functions
 from poem_models.layers import Folding
 from poem_models.networks.base import Network
+from poem_models.probing import USUAL_POINTS, Example, OneCloud, called_on, copy_of
+from poem_models.replacing import REPLACEMENTS, uses_in
+from poem_models.user_code import current_line, first_line, line_of_trace
 from poem_runtime.errors import PoemError
 
 OPSET = 18
-_EXAMPLE_POINTS = 1031  # a prime, so that no layer's width can be mistaken for it
+_RANDOM = ("rand", "bernoulli", "multinomial", "normal", "uniform")
 _PRODUCTS = ("MatMul", "Gemm", "Conv")
 
 
-def to_onnx(module: nn.Module, example: Tensor | None = None) -> onnx.ModelProto:
+def to_onnx(module: nn.Module, example: Example | None = None) -> onnx.ModelProto:
     """Export `module` as it is in eval mode. The module itself is left alone.
 
     The inputs are `points` and, for part segmentation, `category`. A module of your own may take its channels first
-    or last; give an `example` batch if it cannot be guessed, or if the module needs one particular point count.
+    or last, or one table with a batch vector. Give an `example` batch if that cannot be guessed, or the pair of it
+    and the category if it takes one.
+
+    Where the module's steps depend on the point count, as when it samples a share of the points, the export is for one
+    count: the example's, or else the one that it was trained on, or else 1,024.
     """
-    frozen = _frozen_copy(module)
-    points = _example_for(frozen) if example is None else example.cpu().float()
-    if points.ndim != 3:
-        raise PoemError(f"the example must have 3 axes (batch, points, channels), not shape {tuple(points.shape)}")
-    # PyTorch treats a size of 1 as fixed.
-    inputs = {"points": points[:1].repeat(2, 1, 1)}
-    sizes = [{0: "batch", 1 if points.shape[1] >= points.shape[2] else 2: "points"}]
-    if isinstance(frozen, Network) and frozen.spec.categories:
-        inputs["category"] = torch.zeros(2, dtype=torch.int64)
-        sizes.append({0: "batch"})
-    try:
-        with _quietly():
-            program = torch.onnx.export(
-                frozen,
-                tuple(inputs.values()),
-                input_names=list(inputs),
-                dynamic_shapes=tuple(sizes),
-                opset_version=OPSET,
-                dynamo=True,
-                optimize=False,  # its rewrites merge a scale into the weights before it, which changes the rounding
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        raise PoemError(f"cannot export {type(module).__name__}: {_first_line(error.__cause__ or error)}") from error
+    frozen, description = _frozen_copy(module), getattr(module, "description", None)
+    with _refusing_sampling_code(frozen):
+        callee, inputs = called_on(frozen, example)
+    program = _exported(callee, inputs, any_count=True)
+    if program is None:
+        count = description.preprocessing.points if description else USUAL_POINTS
+        program = _exported(*called_on(frozen, example, count), any_count=False)
     assert program is not None
     model = program.model
     _name_outputs(model.graph, program.exported_program.call_spec.out_spec)
-    _name_nodes(model.graph)
+    _name_nodes(model.graph, "network." if isinstance(callee, OneCloud) else "")
     _tidy(model)
-    if description := getattr(module, "description", None):
+    if description:
         model.metadata_props["poem.description"] = json.dumps(description.to_json())
     proto = ir.to_proto(model)
     add_functions(proto)
@@ -71,39 +64,88 @@ def to_onnx(module: nn.Module, example: Tensor | None = None) -> onnx.ModelProto
 
 
 def _frozen_copy(module: nn.Module) -> nn.Module:
-    # Tensors left over from a training step, such as a T-Net's penalty, cannot be copied with their history.
-    leftovers = [value for part in module.modules() for value in vars(part).values() if isinstance(value, Tensor)]
-    frozen = copy.deepcopy(module, {id(tensor): tensor.detach() for tensor in leftovers})
-    frozen.cpu().float().eval().requires_grad_(False)
+    frozen = copy_of(module).cpu().float().eval().requires_grad_(False)
     for layer in frozen.modules():
         if isinstance(layer, Folding):
             layer.freeze()
     return frozen
 
 
-def _example_for(module: nn.Module) -> Tensor:
-    def cloud(channels: int) -> Tensor:
-        return torch.rand(2, _EXAMPLE_POINTS, channels, generator=torch.Generator().manual_seed(0))
-
-    if isinstance(module, Network):
-        return cloud(module.spec.channels)
-    first_width = [parameter.shape[1] for parameter in module.parameters() if parameter.ndim > 1][:1]
-    failures = []
-    for channels, channels_first in itertools.product(dict.fromkeys([3, *first_width]), (False, True)):
-        points = cloud(channels).mT.contiguous() if channels_first else cloud(channels)
-        try:
-            module(points)
-            return points
-        except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
-            failures.append(error)
-    raise PoemError(
-        f"{type(module).__name__} takes neither (batch, points, channels) nor (batch, channels, points); "
-        f"pass to_onnx an example ({_first_line(failures[0])})"
-    )
+class _Uncompilable(Exception):
+    """No PoemError, which would be taken for the sign of an input that does not fit."""
 
 
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]
+class _NoRandomNumbers(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket.__name__.startswith(_RANDOM) and (kwargs or {}).get("generator") is None:
+            raise _Uncompilable(
+                f"the module draws random numbers in eval mode, at {current_line()}; "
+                "to sample points, call poem_models.geometry.farthest_points there"
+            )
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _refusing_sampling_code(module: nn.Module) -> Iterator[None]:
+    """While the module is tried, refuse a call of code that would take minutes to export and then not compile."""
+    uses = [(use, use.function) for use in uses_in(module) if REPLACEMENTS[use.name].needed or use.is_extension]
+
+    def refusal(use: str, replacement: str) -> Callable[..., None]:
+        def refuse(*arguments: Any, **keywords: Any) -> None:
+            raise _Uncompilable(
+                f"{use}, called at {current_line()}, does not compile; poem_models.replace_geometry(net) swaps it "
+                f"for poem_models.usual_geometry.{replacement}"
+            )
+
+        return refuse
+
+    try:
+        for use, _ in uses:
+            use.namespace[use.name] = refusal(str(use), REPLACEMENTS[use.name].function.__name__)
+        with _NoRandomNumbers():
+            yield
+    except _Uncompilable as error:
+        raise PoemError(str(error)) from error
+    finally:
+        for use, function in uses:
+            use.namespace[use.name] = function
+
+
+def _exported(module: nn.Module, inputs: list[Tensor], any_count: bool) -> torch.onnx.ONNXProgram | None:
+    """None if the export was to take any point count, and cannot."""
+    points = inputs[0]
+    axis = 0 if points.ndim == 2 else 1 if points.shape[1] >= points.shape[2] else 2
+    sizes = [{0: "batch"} if points.ndim == 3 else {} for _ in inputs]
+    sizes[0] |= {axis: "points"} if any_count else {}
+    try:
+        with _quietly():
+            program = torch.onnx.export(
+                module,
+                tuple(inputs),
+                input_names=["points", "category"][: len(inputs)],
+                dynamic_shapes=tuple(sizes),
+                opset_version=OPSET,
+                dynamo=True,
+                optimize=False,  # its rewrites merge a scale into the weights before it, which changes the rounding
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        if any_count and not isinstance(module, Network):
+            return None
+        raise PoemError(f"cannot export the module: {first_line(error.__cause__ or error)}") from error
+    assert program is not None
+    return None if any_count and not _takes_any_count(program.exported_program, axis) else program
+
+
+def _takes_any_count(program: torch.export.ExportedProgram, axis: int) -> bool:
+    """PyTorch notes what it assumed about sizes, such as that a quarter of the points is 257. ONNX drops that."""
+    name = program.graph_signature.user_inputs[0]
+    count = next(node for node in program.graph.nodes if node.name == name).meta["val"].shape[axis]
+    if not isinstance(count, torch.SymInt) or count.node.expr.is_number:
+        return False
+    sizes, larger = count.node.shape_env, {count.node.expr: sympy.Integer(2 * count.node.hint + 1)}
+    assumptions = itertools.chain(sizes.guards, *sizes.deferred_runtime_asserts.values())
+    return all(assumption.expr.xreplace(larger) is not sympy.false for assumption in assumptions)
 
 
 @contextmanager
@@ -112,7 +154,8 @@ def _quietly() -> Iterator[None]:
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings():
+        # A failed export prints the graph that it had got to.
+        with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
             warnings.simplefilter("ignore")
             yield
     finally:
@@ -129,20 +172,25 @@ def _name_outputs(graph: ir.Graph, returned: pytree.TreeSpec) -> None:
         value.name = str(key) if len(keys) > 1 else "logits"
 
 
-def _name_nodes(graph: ir.Graph) -> None:
+def _name_nodes(graph: ir.Graph, wrapper: str) -> None:
     """A product takes its module's path as its name, and any other node that path followed by its operator."""
     uses: Counter[str] = Counter()
     for node in graph:
         scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
-        path = scopes[-2] if len(scopes) > 2 else ""  # the scopes run from the root module to the operator
+        # The scopes run from the root module to the operator.
+        path = f"{scopes[-2]}.".removeprefix(wrapper).rstrip(".") if len(scopes) > 2 else ""
         name = path if path and node.op_type in _PRODUCTS else f"{path}/{node.op_type}".lstrip("/")
         node.name = f"{name}_{uses[name]}" if uses[name] else name
         uses[name] += 1
 
 
 def _tidy(model: ir.Model) -> None:
-    """Fold only what is wholly constant, and drop the exporter's notes, which hold the paths of source files."""
+    """Fold only what is wholly constant, and drop the exporter's notes, which hold the paths of source files.
+
+    A node from the user's own code keeps its file's name and its line, for the compiler's messages.
+    """
     optimizer.fold_constants(model)
+    lines = {node: line_of_trace(node.metadata_props.get("pkg.torch.onnx.stack_trace", "")) for node in model.graph}
     ir.passes.Sequential(
         passes.RemoveUnusedNodesPass(),
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
@@ -150,3 +198,6 @@ def _tidy(model: ir.Model) -> None:
         passes.ClearMetadataAndDocStringPass(),
         passes.NameFixPass(),
     )(model)
+    for node in model.graph:
+        if line := lines.get(node):
+            node.metadata_props["poem.source"] = line
