@@ -14,7 +14,19 @@ from poem_kernels.builder import Builder, Register
 from poem_kernels.pipeline.arrays import PADDING, Array, double, double_lanes, one_if
 from poem_kernels.pipeline.call import Call
 from poem_kernels.pipeline.reading import BLOCK_ROWS, blocks, extent, is_finite, is_zero
-from poem_kernels.vectors import Expr, cast, filled, lane_numbers, lanes_of, like, smaller, splat, vector
+from poem_kernels.vectors import (
+    Expr,
+    cast,
+    dtype_of,
+    filled,
+    intrinsic,
+    lane_numbers,
+    lanes_of,
+    like,
+    smaller,
+    splat,
+    vector,
+)
 from poem_runtime.preparation import rules
 
 SLOTS_A_KEY = 3
@@ -123,6 +135,13 @@ def _insert_scan(
 def _key(code: Builder, columns: Sequence[Expr]) -> Expr:
     key = filled(vector("uint64", lanes_of(columns[0])), rules.KEY_START)
     for bits in columns:
-        key = code.let((key ^ cast("uint64", bits)) * like(key, rules.KEY_MIX))
+        key = code.let(_wrapping_product(key ^ cast("uint64", bits), rules.KEY_MIX))
         key = key ^ key >> like(key, 32)
-    return code.let(key * like(key, rules.KEY_FINISH))
+    return code.let(_wrapping_product(key, rules.KEY_FINISH))
+
+
+def _wrapping_product(keys: Expr, factor: int) -> Expr:
+    """TVM tells LLVM that its own products never overflow. The predicated intrinsic makes no such promise."""
+    lanes = lanes_of(keys)
+    every_lane = filled(vector("bool", lanes), True)
+    return intrinsic(dtype_of(keys), "vp.mul", keys, like(keys, factor), every_lane, cast("int32", lanes))
