@@ -11,13 +11,18 @@ from itertools import islice, pairwise
 from torch.profiler import profile
 
 import poem_models
+from poem_models.allocator import keep_freed_memory
 from poem_models.data import load
 from poem_models.recipe import Recipe
+from poem_models.registry import NETWORKS
 from poem_models.training.batches import Batches
 from poem_models.training.machine import join
 from poem_models.training.run import Run
 
+POEMNET = NETWORKS["poemnet"].recipe | {"first_points": 1024}
 STEPS = [
+    ("poemnet", "classify", {}, Recipe(**POEMNET)),
+    ("poemnet", "segment", {}, Recipe(**POEMNET, batch=32)),
     ("pointnet-lite", "classify", {}, Recipe(first_points=256)),
     ("pointnet", "classify", {}, Recipe(first_points=256)),
     ("pointnet-lite", "segment", {}, Recipe(first_points=128, batch=32, labelled_points=32)),
@@ -34,6 +39,7 @@ def main() -> None:
     parser.add_argument("--parts", default="shapes")
     parser.add_argument("--profile", action="store_true")
     args = parser.parse_args()
+    keep_freed_memory()
     splits = {
         task: load(path, "train", 1024, task) for task, path in (("classify", args.data), ("segment", args.parts))
     }

@@ -8,9 +8,9 @@ import torch
 
 from poem_compile.cpu import targets
 from poem_kernels.calling import pointer, run
-from poem_kernels.layouts import BITS, TILE_ROWS, Panels, Table, count_element, row_bytes
+from poem_kernels.layouts import BITS, Panels, Table, count_element, row_bytes
 from poem_kernels.products.bit_product import bit_product
-from poem_kernels.products.four_russians import KEY_BITS
+from poem_kernels.products.counters import counter_for
 from poem_kernels.products.least_mismatches import State, least_mismatches, state_sizes
 from poem_kernels.products.mismatches import LookupCounter, PopcountCounter
 from poem_kernels.products.pairs import PairCounter
@@ -23,6 +23,7 @@ from speed.clouds import clouds
 from speed.timing import Contender
 
 SCHEDULE = SCHEDULES[targets.find("host").machines[-1].schedule]
+TILE_ROWS = SCHEDULE.tiling.rows
 CHAINS = 12  # enough to cover any latency, and few enough for 16 registers
 SWEEPS, TRIPS = 4000, 16
 WORK = 10**9  # 1-bit multiply-adds in a timed call, so that Python's share is negligible
@@ -57,7 +58,7 @@ def bit_loop(code, inputs, channels, rows, repeats, memory):
 
 def pooled_loop(code, inputs, channels, rows, repeats, memory, floors):
     """Random rows never repeat, and floors of 0 are never reached, so no work is skipped."""
-    counts, unfinished, waiting, *cache = map(code.take_scratch, state_sizes([inputs], channels))
+    counts, unfinished, waiting, *cache = map(code.take_scratch, state_sizes([inputs], channels, SCHEDULE.tiling))
     state, table = State(counts, unfinished, waiting, Cache(*cache)), Table(pointer(memory), inputs // 8, BITS, inputs)
     output = Table(code.take_scratch(channels), channels, "uint8", channels)
     for _ in code.range(repeats):
@@ -76,14 +77,14 @@ def real_loop(code, width, repeats, memory):
 
 def bound_of(inputs, rows):
     """The peak that limits a 1-bit product's inner loop, and the multiply-adds for each of those instructions."""
-    counter, size = SCHEDULE.counter_for([Table(None, 0, BITS, inputs)], rows), SCHEDULE.vector_bytes
+    counter, size = counter_for(SCHEDULE, [Table(None, 0, BITS, inputs)], rows), SCHEDULE.vector_bytes
     if isinstance(counter, PairCounter):
         return ALU, 16 * size / 4
     if isinstance(counter, PopcountCounter):
         return ALU, 8 * size / 3
     if isinstance(counter, LookupCounter):
         return ALU, 3 * 4 * 2 * size / (7 if SCHEDULE.shifts_bytes else 8)
-    return LOAD, KEY_BITS * 2 * size
+    return LOAD, counter.key_bits * 2 * size
 
 
 def test_shares_of_peak(timed):

@@ -1,5 +1,6 @@
 """How our own time changes with the point count, the data and the threads."""
 
+import numpy as np
 import pytest
 
 from poem_runtime.artifact import read
@@ -9,7 +10,7 @@ from speed.clouds import clouds, source_of
 
 SIZES = (1024, 64, 16_384)
 # The other networks search every pair of points or write 50 numbers for each, which is too much for a quick suite.
-STREAMING = ("pointnet", "pointnet-lite", "pointnet2", "pointnet2-msg")
+STREAMING = ("poemnet", "pointnet", "pointnet-lite", "pointnet2", "pointnet2-msg")
 
 
 @pytest.mark.parametrize("name", SUBJECTS)
@@ -43,6 +44,7 @@ def test_a_million_points(name, timed):
     contenders = {f"{points:,} points": ours(model, clouds(points=points, count=1)) for points in sizes}
     arenas = [read(compiled(model)).manifest.arena.size(points, 1) for points in sizes]
     result = timed(contenders, 0.3, weights=weights_of(name), clouds=source_of("modelnet40"), arena_bytes=arenas)
+    assert all(np.isfinite(each.first_answer()).all() for each in contenders.values())
     if name == "pointnet":
         result.at_most(12, "time for ten times the points", result.speed_up(["1,000,000 points"], "100,000 points"))
         result.at_most(2, "working memory, MB", arenas[1] / 1e6)
@@ -53,6 +55,8 @@ def test_a_million_points(name, timed):
 def test_kinds_of_data(name, timed):
     contenders = {source_of(data): ours(source(name), clouds(data)) for data in ("modelnet40", "sydney", "scans")}
     contenders["uniform"] = ours(source(name), clouds("uniform"))
+    answers = [each.first_answer() for each in contenders.values()]
+    assert np.isfinite(answers).all() and not np.array_equal(answers[0], answers[-1])
     timed(contenders, 0.3, weights=weights_of(name))
 
 

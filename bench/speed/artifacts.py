@@ -1,8 +1,7 @@
 """Our side: each network with trained weights if there are any, exported and compiled."""
 
-import warnings
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,7 +14,7 @@ import poem_compile
 import poem_models
 import poem_runtime
 from poem_compile.cpu import backend
-from poem_compile.passes import SHORTCUTS
+from poem_compile.cpu.passes import SHORTCUTS
 from poem_models import pretrained
 from poem_runtime.execution import cpu
 from speed.cache import ROOT, cached
@@ -35,8 +34,19 @@ class Subject:
 
 
 PARTS = {"classes": 50, "task": "segment", "categories": 16}
-CLASSIFIERS = ("pointnet", "pointnet-lite", "pointnet2", "pointnet2-msg", "dgcnn", "tetrasphere", "implicit")
-SEGMENTERS = ("pointnet", "pointnet2", "dgcnn", "tetrasphere", "implicit")
+CLASSIFIERS = (
+    "poemnet-tiny",
+    "poemnet",
+    "poemnet-large",
+    "pointnet",
+    "pointnet-lite",
+    "pointnet2",
+    "pointnet2-msg",
+    "dgcnn",
+    "tetrasphere",
+    "implicit",
+)
+SEGMENTERS = ("poemnet", "pointnet", "pointnet2", "dgcnn", "tetrasphere", "implicit")
 SUBJECTS = {
     **{name: Subject(name) for name in CLASSIFIERS},
     **{f"{name}-parts": Subject(name, "shapenetpart", 2048, PARTS) for name in SEGMENTERS},
@@ -79,17 +89,23 @@ def source(name: str, weights: str | None = None) -> Path:
         onnx.save(poem_models.to_onnx(network), path)
 
     sources = [ROOT / "models", Path(__file__) if made else pretrained.locate(weights)]
-    return cached(f"{name}-{weights if made else 'trained'}.onnx", sources, write)
+    return cached(f"{name}-{weights if made else Path(weights).stem}.onnx", sources, write)
+
+
+def of_module(name: str, network: torch.nn.Module) -> Path:
+    """The ONNX file of an untrained real-valued network, whose time its weights do not change."""
+    stem = "".join(filter(str.isalnum, name))
+    return cached(
+        f"{stem}.onnx", [ROOT / "models"], lambda path: onnx.save(poem_models.to_onnx(network), path), network
+    )
 
 
 @cache
 def compiled(model: Path, target: str = "host", dense: bool = False) -> Path:
     """A `dense` artifact has none of the shortcuts that depend on the data."""
-    passes = [step for step in backend.OPTIMISATIONS if not (dense and step in SHORTCUTS)]
 
     def write(path: Path) -> None:
-        with warnings.catch_warnings(), mock.patch.object(backend, "OPTIMISATIONS", passes):
-            warnings.filterwarnings("error", ".*self-test")
+        with mock.patch.object(backend, "build", partial(backend.build, without=SHORTCUTS if dense else ())):
             poem_compile.compile(model, target).save(path)
 
     name = f"{model.stem.partition('-')[2]}-{target}{'-dense' * dense}.poem"

@@ -53,14 +53,14 @@ def seeded(create: Callable[[], nn.Module]) -> nn.Module:
     return create().eval()
 
 
-def exported(name: str, create: Callable[[], nn.Module], example: Inputs) -> Path:
+def exported(name: str, create: Callable[[], nn.Module], example: Inputs, code: Path = Path(usual.__file__)) -> Path:
     def write(path: Path) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             torch.onnx.export(seeded(create), tuple(map(torch.from_numpy, example)), path, dynamo=False)
 
     shapes = [array.shape for array in example]
-    return cached(f"{name}-peer.onnx", [Path(usual.__file__)], write, torch.__version__, shapes)
+    return cached(f"{name}-peer.onnx", [code], write, torch.__version__, shapes)
 
 
 def quantised(name: str, model: Path, inputs: Sequence[Inputs], operators: list[str]) -> Path:

@@ -18,7 +18,7 @@ from poem_models.networks.options import require_counts, require_positive, requi
 from poem_runtime.errors import PoemError
 
 # The first centres are picked from this many points for each. More would cost time and cover the shape no better.
-_CANDIDATES = 4
+CANDIDATES = 4
 _DROPOUT = 0.2
 _POINT_WIDTH = 64
 
@@ -97,7 +97,7 @@ class Encoder(nn.Module):
         """Every level, and the cloud's vector."""
         shape, found = self.shape, list[Centres]()
         for count, down, level in zip(shape.centres, [None, *self.down], self.levels, strict=True):
-            picks = farthest_points(xyz, count, None if found else _CANDIDATES * count)
+            picks = farthest_points(xyz, count, None if found else CANDIDATES * count)
             centres = group(xyz, picks)
             if down is None:
                 x = self.patches(xyz, extra, centres)
