@@ -84,6 +84,8 @@ def every_kernel():
     turned = net.add(Transform(), net.points, net.pool(net.real(net.points, 15)))
     field = net.add(DistanceField(np.zeros((3, 3), np.float32)), net.points)
     parts += [cloud, turned, field, net.add(Across("max"), features), net.take(features, [5, 1, 20])]
+    patches = net.patches(centres, net.ball(11, centres=centres), 37, features)
+    parts.append(net.pool(net.rise(net.binary(patches, 19), net.nearest(5, centres))))
     return net.graph(net.concat(*parts))
 
 
