@@ -45,7 +45,7 @@ def demonstrate(folder: Path) -> bool:
     ours = timing["latency_ms"]["median"]
     print(f"accuracy {entry['accuracy']:.1%} on the test shapes")
     print(f"{ours:.3f} ms for {entry['points']} points on one thread")
-    for kind, theirs in (("float32", entry["float_twin_ms"]), ("int8", entry["int8_twin_ms"])):
+    for kind, theirs in (("float32", timing["float_twin_ms"]), ("int8", timing["int8_twin_ms"])):
         print(f"{theirs:.3f} ms for the same layers in {kind} on ONNX Runtime: {theirs / ours:.1f} times as long")
 
     _step(5, "writing the report")
