@@ -31,7 +31,7 @@ def concatenate(code: Builder, parts: tuple[Table, ...], output: Table, rows: Ex
     for row in code.range(rows):
         target = output.row(code, row)
         if padded:
-            _clear_spare_lanes(code, target, output.channels)
+            clear_spare_lanes(code, target, output.channels)
         for part in parts:
             start = part.row(code, row)
             for channel, lanes in exact_vectors(code, part.channels):
@@ -42,7 +42,7 @@ def concatenate(code: Builder, parts: tuple[Table, ...], output: Table, rows: Ex
 def take_channels(code: Builder, source: Table, channels: Pointer, output: Table, rows: Expr) -> None:
     for row in code.range(rows):
         start, target = source.row(code, row), output.row(code, row)
-        _clear_spare_lanes(code, target, output.channels)
+        clear_spare_lanes(code, target, output.channels)
         for channel in code.range(output.channels):
             code.store(target + channel * 4, code.load("float32", start + code.load_index(channels, channel) * 4))
 
@@ -81,7 +81,7 @@ def list_edges(
     code.store_index(lists.starts, centres, edges.get())
 
 
-def _clear_spare_lanes(code: Builder, row: Pointer, channels: int) -> None:
+def clear_spare_lanes(code: Builder, row: Pointer, channels: int) -> None:
     """No result depends on spare lanes, but old bytes there may read as denormals, which are slow."""
     if channels % code.schedule.real_lanes:
         code.store(

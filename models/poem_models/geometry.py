@@ -34,8 +34,8 @@ def farthest_points(xyz: Tensor, count: int, among: int | None = None) -> Tensor
     _check("farthest_points", xyz, channels=3, count=count if among is None else min(count, among))
     if torch.onnx.is_in_onnx_export():
         if among is None:
-            return _node("FarthestPoints", [xyz], (xyz.shape[0], count), torch.int64, count=count)
-        return _node("FarthestOfFirst", [xyz], (xyz.shape[0], count), torch.int64, count=count, among=among)
+            return onnx_node("FarthestPoints", [xyz], (xyz.shape[0], count), torch.int64, count=count)
+        return onnx_node("FarthestOfFirst", [xyz], (xyz.shape[0], count), torch.int64, count=count, among=among)
     xyz = xyz[:, :among]
     if _compiled(xyz):
         return _through("farthest_points", [xyz], count).long()
@@ -58,7 +58,7 @@ def ball_query(xyz: Tensor, centres: Tensor, radius: float, count: int) -> Tenso
         raise PoemError(f"ball_query needs a radius of 0 or more, found {radius}")
     if torch.onnx.is_in_onnx_export():
         shape = (*centres.shape[:2], count)
-        return _node("BallQuery", [xyz, centres], shape, torch.int64, radius=float(radius), count=count)
+        return onnx_node("BallQuery", [xyz, centres], shape, torch.int64, radius=float(radius), count=count)
     if _compiled(xyz, centres):
         return _through("ball_query", [xyz, centres], radius, count).long()
     points = xyz.shape[1]
@@ -88,7 +88,7 @@ def nearest(reference: Tensor, queries: Tensor, count: int, hamming: bool = Fals
         signs = _signs(reference)
         reference, queries = signs, signs if queries is reference else _signs(queries)
     if exporting:
-        return _node("Nearest", [reference, queries], (*queries.shape[:2], count), torch.int64, count=count)
+        return onnx_node("Nearest", [reference, queries], (*queries.shape[:2], count), torch.int64, count=count)
     return _search(reference, queries, lambda d: _pad_with_first(d.argsort(dim=2, stable=True)[..., :count], count))
 
 
@@ -97,7 +97,7 @@ def group(features: Tensor, index: Tensor) -> Tensor:
     check_index("group", features, index, (2, 3))
     batch, points, channels = features.shape
     if torch.onnx.is_in_onnx_export():
-        return _node("Group", [features, index], (*index.shape, channels), features.dtype)
+        return onnx_node("Group", [features, index], (*index.shape, channels), features.dtype)
     # Whole rows copied from one flat table are several times faster than `gather`, in both directions.
     rows = index.flatten(1) + points * torch.arange(batch, device=index.device)[:, None]
     return features.reshape(-1, channels).index_select(0, rows.flatten()).view(*index.shape, channels)
@@ -137,7 +137,7 @@ def interpolate(fine_xyz: Tensor, coarse_xyz: Tensor, coarse_features: Tensor) -
     _check("interpolate", coarse_xyz, fine_xyz, channels=3)
     if torch.onnx.is_in_onnx_export():
         shape = (*fine_xyz.shape[:2], coarse_features.shape[2])
-        return _node("Interpolate", [fine_xyz, coarse_xyz, coarse_features], shape, coarse_features.dtype)
+        return onnx_node("Interpolate", [fine_xyz, coarse_xyz, coarse_features], shape, coarse_features.dtype)
     index = nearest(coarse_xyz, fine_xyz, 3)
     offsets = group(coarse_xyz, index) - fine_xyz[:, :, None]
     weights = 1 / (offsets.square().sum(dim=3, keepdim=True) + WEIGHT_FLOOR)
@@ -163,7 +163,7 @@ def distance_field(xyz: Tensor, offsets: Tensor, count: int | None = None) -> Te
     if offsets.dim() != 2 or offsets.shape[1] != 3:
         raise PoemError(f"distance_field needs offsets of shape (m, 3), found {tuple(offsets.shape)}")
     if torch.onnx.is_in_onnx_export():
-        field = _node("DistanceField", [xyz, offsets], (*xyz.shape[:2], len(offsets)), xyz.dtype)
+        field = onnx_node("DistanceField", [xyz, offsets], (*xyz.shape[:2], len(offsets)), xyz.dtype)
         return field if count is None else field[:, :count]
     centres = xyz[:, :count]
     if _compiled(xyz, offsets):
@@ -205,7 +205,7 @@ def check_index(name: str, features: Tensor, index: Tensor, axes: tuple[int, ...
         raise PoemError(f"{name} needs an index for each of {batch} clouds, with values from 0 to {points - 1}")
 
 
-def _node(op: str, inputs: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, **attributes: Any) -> Tensor:
+def onnx_node(op: str, inputs: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, **attributes: Any) -> Tensor:
     return torch.onnx.ops.symbolic(f"{DOMAIN}::{op}", inputs, attributes, dtype=dtype, shape=shape, version=VERSION)
 
 

@@ -8,6 +8,8 @@ import re
 import onnx
 import onnx.parser
 
+from poem_models import voxels_onnx
+
 DOMAIN = "poem"
 VERSION = 1
 # Up to this width a squared distance is summed channel by channel, so that it is the same float everywhere.
@@ -176,6 +178,7 @@ _FUNCTIONS = {
     clamped = Relu(squares)
     field = Sqrt(clamped)
     }}""",
+    **{name: text.replace("{", f"{{ {_CONSTANTS}", 1) for name, text in voxels_onnx.FUNCTIONS.items()},
 }
 
 

@@ -11,7 +11,16 @@ import pytest
 
 import poem_compile
 from poem_compile.cpu import backend, targets
-from poem_compile.ir.operators import Across, DistanceField, FarthestPoints, Transform
+from poem_compile.ir.operators import (
+    Across,
+    CellPool,
+    Cells,
+    DistanceField,
+    FarthestPoints,
+    GridNeighbours,
+    LocalShape,
+    Transform,
+)
 from poem_compile.ir.reference import evaluate
 from poem_kernels.schedules import SCHEDULES
 from poem_kernels.schedules.tiling import Tiling
@@ -81,6 +90,29 @@ def residual():
     return net.imported(net.concat(scaled, net.group(x, picks), net.pool(x), net.group(wide, picks)))
 
 
+def voxels():
+    """Two levels and a grid of columns. The last grid's keys need more than 32 bits."""
+    net = Sketch(9)
+
+    def grid(xyz, name, count, *scales):
+        index = net.add(cells := Cells(scales, name), xyz)
+        return index, net.add(GridNeighbours(cells, count), xyz, index)
+
+    fine, near = grid(net.points, "fine", 27, 4, 4, 4)
+    places = net.add(CellPool("mean", "fine", 1 / 8), net.points, fine)
+    x = net.add(CellPool("max", "fine"), net.real(net.points, 70), fine)
+    x = net.apply("Add", x, net.activation(net.norm(net.rise(net.binary(net.norm(x), 70), near))))
+    columns, beside = grid(places, "columns", 9, 2, 4, 0)
+    lowest = net.add(CellPool("min", "columns"), x, columns)
+    coarse = net.concat(net.pool(net.group(lowest, beside)), net.add(CellPool("mean", "columns"), places, columns))
+    # The closed forms round differently with fused multiply-adds, but only in double precision.
+    shapes = net.apply("Sub", net.apply("Add", net.add(LocalShape(4), places, near), 64.3), 64.3)
+    wide, few = grid(net.points, "wide", 5, 3e5, 3e5, 8)
+    highest = net.pool(net.group(net.add(CellPool("max", "wide"), net.points, wide), few))
+    each_cell = net.concat(x, net.group(coarse, columns), shapes)
+    return net.imported(net.concat(net.group(each_cell, fine), net.group(highest, wide), net.pool(coarse)))
+
+
 def reals():
     net = Sketch(3)
     features = net.real(net.points, 37)
@@ -105,7 +137,7 @@ def expected(network, points):
     return evaluate(network().graph, grid_cloud(points, points))
 
 
-@pytest.mark.parametrize("network", [products, geometry, residual, reals])
+@pytest.mark.parametrize("network", [products, geometry, residual, voxels, reals])
 @pytest.mark.parametrize("schedule", MACHINES)
 def test_kernels_agree_with_numpy(schedule, network):
     target, machine = MACHINES[schedule]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from poem_compile.cpu import voxel_calls
 from poem_compile.cpu.memory import ELEMENTS, StateSizes, stride_of
 from poem_compile.cpu.operators import Columns, Formula, LeastMismatches, keeper_of
 from poem_compile.cpu.site import Site
@@ -279,4 +280,8 @@ KERNELS = {
     "Nearest": Binding("nearest", _nearest),
     "PatchProduct": Binding("patch_product", _patch_product),
     "DistanceField": Binding("distance_field", _distance_field),
+    "Cells": Binding("sort_into_cells", voxel_calls.sort_into_cells),
+    "GridNeighbours": Binding("grid_neighbours", voxel_calls.grid_neighbours),
+    "CellPool": Binding("pool_cells", voxel_calls.pool_cells),
+    "LocalShape": Binding("local_shape", voxel_calls.local_shape),
 }

@@ -18,6 +18,7 @@ from poem_kernels.builder import Builder, Library, Pointer
 from poem_kernels.layouts import ROW_GRANULE
 from poem_kernels.movement import EdgeLists, list_edges
 from poem_kernels.vectors import Expr, cast, ceil_div, filled, round_up, smaller
+from poem_kernels.voxels.grid import Grid
 from poem_runtime.format.records import Arena
 
 
@@ -39,7 +40,8 @@ class StageWriter:
         code.capacity = self._tiled_points + plan.most_centres
         code.scratch = private + plan.tile_bytes
         shared, tiles = self._buffers(arena, plan.shared), self._buffers(private, plan.private[number])
-        self._call = Call(code, plan.constants, points, output, total, category, shared, tiles, self._slices_of)
+        grids = {name: Grid.at(shared[index], self._tiled_points) for name, index in plan.grids.items()}
+        self._call = Call(code, plan.constants, points, output, total, category, shared, tiles, self._slices_of, grids)
         self._write_loops()
         code.finish(f"{self._symbol}_body")
         plan.scratch |= code.scratch_needed

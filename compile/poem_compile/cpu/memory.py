@@ -12,12 +12,13 @@ from poem_compile.ir.graph import (
     rows_of,
 )
 from poem_compile.ir.rewriting import made_by
-from poem_compile.ir.types import CLOUD, INDEX, POINTS
+from poem_compile.ir.types import CLOUD, INDEX
 from poem_kernels.builder import CACHE_LINE, Size
 from poem_kernels.geometry.columns import column_bytes_per_point
 from poem_kernels.layouts import BITS, LANE_GRANULE, row_bytes
 from poem_kernels.schedules.tiling import ROW_GRANULE, Tiling
 from poem_kernels.vectors import round_up
+from poem_kernels.voxels.grid import GRID_SIZE
 
 # Rows are cut into at most this many slices, which is also the most threads that one cloud can use.
 MOST_SLICES = 16
@@ -67,6 +68,8 @@ def place_shared(stages: list[Stage], stored: set[ir.Value], tiling: Tiling) -> 
     for number, stage in enumerate(stages):
         for value in (value for node in stage.nodes for value in _touched(node) if value in stored):
             uses.setdefault(value, []).append(number)
+    for value in (value for value in uses if made_by(value, "Cells")):
+        uses[value].append(len(stages))  # it holds the number of its cells
     return place({value: Buffer(_whole_size(value), min(at), max(at)) for value, at in uses.items()}, tiling.rows)
 
 
@@ -138,7 +141,9 @@ def _whole_size(value: ir.Value) -> Size:
     if columns := made_by(value, "Columns"):
         rows = Columns.of(columns).among or rows
         spare, stride = LANE_GRANULE, column_bytes_per_point(element_of(value), channels_of(value))
-    if rows == POINTS:
+    if made_by(value, "Cells"):
+        return GRID_SIZE
+    if isinstance(rows, str) and (rows,) != SLICES:  # there may be a cell for each point
         return Size(spare * stride, stride)
     count = MOST_SLICES if (rows,) == SLICES else 1 if (rows,) == CLOUD else round_up(int(rows), ROW_GRANULE)
     return Size((count + spare) * stride)

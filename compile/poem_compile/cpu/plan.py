@@ -6,6 +6,7 @@ from poem_compile.cpu.calls import KERNELS
 from poem_compile.cpu.constants import Constants
 from poem_compile.cpu.memory import place_private, place_shared
 from poem_compile.cpu.stages import EdgeLoop, cut_into_stages
+from poem_compile.ir.operators import Cells
 from poem_kernels.builder import CACHE_LINE, Size
 from poem_kernels.schedules.tiling import Tiling
 from poem_kernels.vectors import round_up
@@ -18,6 +19,7 @@ class Plan:
     def __init__(self, graph: ir.Graph, tiling: Tiling) -> None:
         self.tiling = tiling
         self.stages, stored = cut_into_stages(graph, tiling, lambda node: KERNELS[node.op_type].is_cheap(node))
+        self.grids = {Cells.of(node).cells: node.outputs[0] for node in graph if node.op_type == "Cells"}
         self.shared = place_shared(self.stages, stored, tiling)
         self.private = [place_private(stage, stored, _state_sizes) for stage in self.stages]
         self.tile_bytes = max(placement.total.fixed for placement in self.private)

@@ -25,6 +25,7 @@ from poem_kernels.layouts import Table
 from poem_kernels.movement import EdgeLists
 from poem_kernels.products.repeats import Cache, Memo
 from poem_kernels.vectors import Expr, smaller
+from poem_kernels.voxels.grid import Grid
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,12 @@ class Call:
     shared: dict[Hashable, Pointer]
     private: dict[Hashable, Pointer]
     slices_of: Callable[[ir.Value], tuple[Expr, Expr]]  # for a partial pool: its slices in use, and the rows in all
+    grids: dict[str, Grid]  # by the name of their cells
 
     def row_count(self, rows: int | str) -> Expr:
-        return self.count if rows == POINTS else rows
+        if isinstance(rows, int):
+            return rows
+        return self.count if rows == POINTS else self.grids[rows].count(self.code)
 
 
 @dataclass(frozen=True)

@@ -108,19 +108,22 @@ def cut_into_stages(
     edge_nodes = {node: _edge_ancestors(node) for node in nodes}
     needs: dict[ir.Node, list[tuple[ir.Node, bool]]] = {}
     level: dict[ir.Node, int] = {}
-    depth: dict[ir.Node, int] = {}  # how many edge loops of its stage must come before a node is known
     cheap: set[ir.Node] = set()
     for node in nodes:
         read = [(value.producer(), whole) for member in (*edge_nodes[node], node) for value, whole in reads(member)]
         needs[node] = [(n, whole or _domain(n) != _domain(node)) for n, whole in read if n is not None and n in level]
         level[node] = max((level[need] + barrier for need, barrier in needs[node]), default=0)
-        same_stage = [depth[need] for need, _ in needs[node] if level[need] == level[node]]
-        depth[node] = max(same_stage, default=0) + (node.op_type == "Pool")
         from_cheap = all(need in cheap or _domain(need) == CLOUD for need, _ in needs[node])
         if _domain(node) == (POINTS,) and is_cheap(node) and from_cheap:
             cheap.add(node)
+    if any(node.op_type == "Cells" for node in nodes):
+        level = _latest(nodes, needs, level[nodes[-1]])
+    depth: dict[ir.Node, int] = {}  # how many edge loops of its stage must come before a node is known
+    for node in nodes:
+        same_stage = [depth[need] for need, _ in needs[node] if level[need] == level[node]]
+        depth[node] = max(same_stage, default=0) + (node.op_type == "Pool")
 
-    # A node runs as early as it can, unless it is cheap enough to run in each stage that wants it.
+    # A node runs at its level, unless it is cheap enough to run in each stage that wants it.
     wanted: dict[ir.Node, set[int]] = {node: set() for node in nodes}
     runs_at: dict[ir.Node, set[int]] = {}
     stored: set[ir.Node] = set()
@@ -151,6 +154,18 @@ def cut_into_stages(
                 stage.steps.append(loops[key])
             loops[key].nodes = sorted(members.union(loops[key].nodes), key=position.__getitem__)
     return [stages[key] for key in sorted(stages, key=lambda key: key[0])], {node.outputs[0] for node in stored}
+
+
+def _latest(nodes: list[ir.Node], needs: dict[ir.Node, list[tuple[ir.Node, bool]]], last: int) -> dict[ir.Node, int]:
+    """Each node's level if it runs as late as it can, and not as early.
+
+    A pyramid comes back to each kind of row, and what ran on the way up would have to be stored until then.
+    """
+    level = dict.fromkeys(nodes, last)
+    for node in reversed(nodes):
+        for need, barrier in needs[node]:
+            level[need] = min(level[need], level[node] - barrier)
+    return level
 
 
 def _domain(node: ir.Node) -> Rows:

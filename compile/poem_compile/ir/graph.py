@@ -3,7 +3,7 @@
 The graph describes one cloud. Every value is a table with its channels last, in one of three shapes:
 
     (1, C)        one row for the cloud; constants have this shape too
-    (R, C)        a row for each point (R is POINTS) or for each of a fixed number of centres
+    (R, C)        a row for each point (R is POINTS), each cell (R is the grid's name), or each of R centres
     (R, k, C)     a row for each of the k neighbours of each of those: an edge
 
 Operands broadcast: a cloud's row to any rows, a centre's row to its edges, and one channel to all channels. Imported

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from poem_compile.ir.graph import constant_of, inputs_of, operand_types, operator_of, type_of
 from poem_compile.ir.operators import Dense
-from poem_compile.ir.types import BITS, POINTS, Rows
+from poem_compile.ir.types import BITS, Rows
 from poem_runtime.format.records import Layer, Work
 
 
@@ -59,5 +59,6 @@ def _layer(node: ir.Node, parameters: int) -> Layer:
 
 
 def _work(factors: Rows) -> Work:
-    count = math.prod(factor for factor in factors if isinstance(factor, int))
-    return Work(*(count * (factors.count(POINTS) == power) for power in range(3)))
+    """Cells count as points, which is the most that they can be."""
+    sizes = [factor for factor in factors if isinstance(factor, int)]
+    return Work(*(math.prod(sizes) * (len(factors) - len(sizes) == power) for power in range(3)))

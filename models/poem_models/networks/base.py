@@ -42,6 +42,7 @@ class Network(nn.Module):
     centred = False  # it relies on the origin, so training must not shift clouds
     thins = False  # it has `thin`, and so always gets whole clouds
     prepares = False  # it has `prepare` and `forward_prepared`
+    takes_scans = False  # it uses the voxel operators, and so exports with a batch of one
     labelled = 0  # in training, a segmenter may give logits for only this many of the first points; 0 is all
 
     def __init__(self, spec: Spec) -> None:

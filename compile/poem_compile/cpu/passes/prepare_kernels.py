@@ -18,6 +18,7 @@ from poem_compile.ir.operators import (
     Pool,
     Search,
     Sign,
+    Take,
 )
 from poem_compile.ir.rewriting import Tape, edge_group, made_by, rewrite
 from poem_compile.ir.types import CLOUD
@@ -61,13 +62,24 @@ def _pool_in_slices(node: ir.Node, tape: Tape) -> ir.Value | None:
 
 
 def _read_callers_points(node: ir.Node, tape: Tape) -> ir.Value | None:
-    """Transposing and copying read nothing past a row's end, so they need no padded copy of the points."""
+    """These kernels read nothing past a row's end, so they need no padded copy of the points."""
     if node.op_type == "Columns" and (load := made_by(inputs_of(node)[0], "Load")):
         return tape.like(node, inputs_of(load))
+    if node.op_type in ("Cells", "GridNeighbours", "CellPool"):
+        source, *others = inputs_of(node)
+        take = made_by(source, "Take") if node.op_type != "CellPool" else None
+        if take and Take.of(take).channels[:3].tolist() == [0, 1, 2]:
+            return tape.like(node, [*inputs_of(take), *others])
+        load = made_by(source, "Load")
+        return tape.like(node, [*inputs_of(load), *others]) if load else None
     group = made_by(inputs_of(node)[0], "Group") if node.op_type == "Copy" else None
     if group and (load := made_by(inputs_of(group)[0], "Load")):
         return tape.like(node, [tape.like(group, [*inputs_of(load), inputs_of(group)[1]])])
     return None
+
+
+def _goes_row_by_row(node: ir.Node, operand: ir.Value) -> bool:
+    return not operator_of(node).reads_whole and rows_of(node.outputs[0]) == rows_of(operand)
 
 
 def _copy_centres(node: ir.Node, tape: Tape) -> ir.Value | None:
@@ -77,6 +89,7 @@ def _copy_centres(node: ir.Node, tape: Tape) -> ir.Value | None:
         node.op_type != "Group"
         or edge_group(view)
         or all(user.op_type in ("Copy", "Real") for user in view.consumers())
+        or (made_by(inputs_of(node)[1], "Cells") and all(_goes_row_by_row(user, view) for user in view.consumers()))
     ):
         return None
     return tape.add(Copy(), tape.like(node, inputs_of(node)))

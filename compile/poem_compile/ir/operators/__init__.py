@@ -5,12 +5,15 @@ from poem_compile.ir.operators.bits import BitProduct, Bits, CountThreshold, Ori
 from poem_compile.ir.operators.geometry import BallQuery, DistanceField, FarthestPoints, Nearest, PatchProduct, Search
 from poem_compile.ir.operators.movement import Concat, Copy, Group, Load, LoadCategory, Store, Take
 from poem_compile.ir.operators.reals import Across, Dense, Elementwise, Pool, Sign, Transform
+from poem_compile.ir.operators.voxels import CellPool, Cells, GridNeighbours, LocalShape
 
 __all__ = [
     "Across",
     "BallQuery",
     "BitProduct",
     "Bits",
+    "CellPool",
+    "Cells",
     "Concat",
     "Copy",
     "CountThreshold",
@@ -18,9 +21,11 @@ __all__ = [
     "DistanceField",
     "Elementwise",
     "FarthestPoints",
+    "GridNeighbours",
     "Group",
     "Load",
     "LoadCategory",
+    "LocalShape",
     "Nearest",
     "Operator",
     "Origin",
