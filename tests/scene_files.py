@@ -65,3 +65,16 @@ def linear_model(description, target="host"):
 def by_intensity(frame="map", **scene):
     """A model that answers label k for an intensity of 64 k."""
     return linear_model(scene_description(frame, ("intensity", "returns"), **scene))
+
+
+def neighbourly(clouds, categories):
+    """Scores that change with any point within two squares of 4 m, and with the exact place inside a square."""
+    points = clouds[0].astype(np.float64)
+    squares = np.floor(points[:, :2] / 4).astype(int)
+    keys, own = np.unique(squares @ [1, 1 << 20], return_inverse=True)
+    sums = np.bincount(own, (points % 4).sum(1) * 1024)
+    total = np.zeros(len(keys))
+    for step in (column + (row << 20) for column in range(-2, 3) for row in range(-2, 3)):
+        at = np.searchsorted(keys, keys + step).clip(max=len(keys) - 1)
+        total += np.where(keys[at] == keys + step, sums[at], 0)
+    return np.eye(6, dtype=np.float32)[total[own].astype(int) % 6][None]

@@ -54,6 +54,7 @@ PREDICTIONS_CSV = beginning("a table of predictions", r"file,(\w+,)*label,(\w+,)
 PREDICTIONS_NPY = beginning("an array of labels or logits", r"\x93NUMPY.{4}\{'descr': '[^\n]*'shape': \(\d+,\)")
 LABELLED_PLY = beginning("a labelled cloud", rf"ply\nformat [^\n]*\ncomment {MARK}\n")
 LABELLED_LAS = beginning("a labelled cloud", rf"LASF.{{54}}{MARK}")  # the header's generating software
+PICTURE = beginning("a picture of a scan", rf"\x89PNG.{{33}}tEXtSoftware\x00{MARK}")
 
 BENCHMARK = beginning("a benchmark", r'\{[^\n]{0,2000}"latency_ms":')
 

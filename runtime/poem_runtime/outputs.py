@@ -1,22 +1,22 @@
 """Where `poem run -o` puts its results. Nothing is replaced but an earlier result of the same kind."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from poem_runtime import kinds
+from poem_runtime import kinds, writing
 from poem_runtime.clouds.formats import is_recording
-from poem_runtime.clouds.ply import write_ply
 from poem_runtime.errors import PoemError
 from poem_runtime.files import check_outputs, replacing
-from poem_runtime.results import Labelled, Result, Source, label_colors, written_as_csv, written_as_json
+from poem_runtime.results import Labelled, Result, Source, written_as_csv, written_as_json
 
 FOR_ALL_CLOUDS = {".json": kinds.PREDICTIONS_JSON, ".csv": kinds.PREDICTIONS_CSV}
-FOR_ONE_CLOUD = {".ply": kinds.LABELLED_PLY, ".npy": kinds.PREDICTIONS_NPY}
+# What a scene model writes to a folder, for each kind of scan. Any other becomes PLY.
+SCENE_SUFFIXES = {".las": ".las", ".laz": ".laz", ".bin": ".label"}
 
 
 class _NothingLabelled(Exception):
@@ -24,34 +24,49 @@ class _NothingLabelled(Exception):
 
 
 class Outputs:
-    def __init__(self, path: Path | None, files: list[str]) -> None:
-        """Refuses now what could not be written after the work."""
-        self._path = path
-        self._suffix = suffix = "" if path is None else _kind_of(path)
+    def __init__(self, path: Path | None, files: Mapping[str, Path], is_scene: bool, suffix: str | None) -> None:
+        """Refuses now what could not be written after the work.
+
+        `files` has each file's place among the inputs, which a scene model keeps. `suffix` is for a folder's files.
+        """
+        self._path, self._files, self._is_scene = path, files, is_scene
+        self._suffix = "" if path is None else kind_of(path)
+        self._inner_suffix = suffix and f".{suffix.lower().lstrip('.')}"
         recordings = {file for file in files if is_recording(Path(file))}
-        self._write = written_as_json if suffix == ".json" else partial(written_as_csv, with_frames=bool(recordings))
+        as_csv = partial(written_as_csv, with_frames=bool(recordings))
+        self._write = written_as_json if self._suffix == ".json" else as_csv
+        if suffix and (path is None or self._suffix or self._inner_suffix not in writing.WRITERS):
+            raise PoemError(f"a format is for the files in a folder of results: one of {', '.join(writing.WRITERS)}")
         if path is None:
             return
-        if suffix in FOR_ONE_CLOUD and (recordings or len(files) > 1):
+        if self._suffix in FOR_ALL_CLOUDS:
+            check_outputs([(path, FOR_ALL_CLOUDS[self._suffix])], files)
+            return
+        if self._suffix and (recordings or len(files) > 1):
             held = "a recording's frames" if recordings else len(files)
             raise PoemError(f"{path} can hold one cloud, not {held}; give -o a folder")
-        if suffix:
-            check_outputs([(path, (FOR_ALL_CLOUDS | FOR_ONE_CLOUD)[suffix])], files)
-            return
         first_results = (Source(file, frame=0 if file in recordings else None) for file in files)
-        check_outputs([(path / _ply_name(source), kinds.LABELLED_PLY) for source in first_results], files)
+        writing.check_targets(filter(None, map(self.target, first_results)), files)
 
-    def write_cloud(self, result: Labelled) -> None:
+    def target(self, source: Source) -> Path | None:
+        """The file for one cloud's labels, if there is one."""
         if self._path is None or self._suffix in FOR_ALL_CLOUDS:
+            return None
+        if self._suffix:
+            return self._path
+        own = self._files[source.file] if self._is_scene else Path(Path(os.path.abspath(source.file)).name)
+        usual = SCENE_SUFFIXES.get(own.suffix.lower(), ".ply") if self._is_scene else ".ply"
+        frame = "" if source.frame is None else f"_{source.frame:06}"
+        return self._path / own.with_name(f"{own.stem}{frame}{self._inner_suffix or usual}")
+
+    def write_cloud(self, result: Labelled, scan: writing.LabelledScan) -> None:
+        if (target := self.target(result.source)) is None:
             return
-        prediction = result.prediction
-        if self._suffix == ".npy":
-            with replacing(self._path, kinds.PREDICTIONS_NPY) as temporary, temporary.open("wb") as file:
-                np.save(file, prediction.logits if result.labels is None else result.labels)
-            return
-        labels = np.full(len(result.cloud), prediction.index) if prediction.labels is None else prediction.labels
-        path = self._path if self._suffix else self._path / _ply_name(result.source)
-        write_ply(path, result.cloud.points, label_colors(labels), labels)
+        if target.suffix.lower() == ".npy" and result.labels is None:
+            with replacing(target, kinds.PREDICTIONS_NPY) as temporary, temporary.open("wb") as file:
+                np.save(file, result.prediction.logits)
+        else:
+            writing.write(target, scan)
 
     def collecting(self, results: Iterable[Result]) -> Iterator[Result]:
         """Pass the results on, and write each to the file for all of them as it comes, if there is one."""
@@ -71,18 +86,13 @@ class Outputs:
                 raise _NothingLabelled
 
 
-def _kind_of(path: Path) -> str:
+def kind_of(path: Path) -> str:
     """The suffix that decides what is written, or nothing for a folder. A pipe or a device with none gets JSON."""
     suffix = "" if path.is_dir() else path.suffix.lower()
     if not suffix and path.exists() and not path.is_dir():
         if path.is_file() and not path.is_relative_to("/dev"):
             raise PoemError(f"cannot write {path}: it is a file, and a name with no suffix stands for a folder")
         return ".json"
-    if suffix not in ("", *FOR_ALL_CLOUDS, *FOR_ONE_CLOUD):
-        raise PoemError(f"cannot write {path}: use {', '.join(FOR_ALL_CLOUDS | FOR_ONE_CLOUD)} or a folder")
+    if suffix not in ("", *FOR_ALL_CLOUDS, *writing.WRITERS):
+        raise PoemError(f"cannot write {path}: use {', '.join([*FOR_ALL_CLOUDS, *writing.WRITERS])} or a folder")
     return suffix
-
-
-def _ply_name(source: Source) -> str:
-    stem = Path(os.path.abspath(source.file)).stem
-    return f"{stem}.ply" if source.frame is None else f"{stem}_{source.frame:06}.ply"

@@ -12,9 +12,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 import poem_compile
 import poem_models
+from cloud_samples import ply_header
 from poem_cli.main import main
 from poem_runtime import PoemError, artifact, load
-from poem_runtime.clouds.ply import write_ply
 from poem_runtime.format.description import Preprocessing
 from tiny_models import CLASSIFIER, SEGMENTER, compiled, onnx_model
 
@@ -120,7 +120,8 @@ def test_colours_in_an_npz_file_and_in_ply_files_are_the_same_input(poem):
     model = compiled(replace(CLASSIFIER, preprocessing=training.description.preprocessing))
     model.save("colours.poem")
     for number, cloud in enumerate(clouds):
-        write_ply(Path(f"{number}.ply"), cloud[:, :3], cloud[:, 3:].astype(np.uint8), np.zeros(len(cloud), int))
+        header = ply_header("binary_little_endian", 18, *(f"property uchar {c}" for c in ("red", "green", "blue")))
+        Path(f"{number}.ply").write_bytes(header + np.rec.fromarrays(cloud.T, formats="f4,f4,f4,u1,u1,u1").tobytes())
     results = poem("run", "colours.poem", *(f"{number}.ply" for number in range(12)))
     np.testing.assert_array_equal(np.float32([result["logits"] for result in results]), load(model)(training.points))
     assert training.points[..., 3:].max() <= 1

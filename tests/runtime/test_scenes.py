@@ -12,7 +12,7 @@ from poem_runtime.execution import scenes
 from poem_runtime.execution.predict import Predictor
 from poem_runtime.format.description import UP_AXES, Description, Scene
 from poem_runtime.tiling import Grid, spill, tiles, tiles_of
-from scene_files import CORNER, by_intensity, linear_model, scene_description, town
+from scene_files import CORNER, by_intensity, linear_model, neighbourly, scene_description, town
 
 
 def awkward_scans(frame):
@@ -44,19 +44,6 @@ def test_a_block_is_labelled_as_a_cloud_of_its_own():
     for corner in ((0, 0), (20, 10)):
         inside = ((points[:, :2] - CORNER[:2]).round(2) // 10 * 10 == corner).all(1)
         assert_array_equal(labels[inside], plain.predict(points[inside]).labels)
-
-
-def neighbourly(clouds, categories):
-    """Scores that change with any point within two squares of 4 m, and with the exact place inside a square."""
-    points = clouds[0].astype(np.float64)
-    squares = np.floor(points[:, :2] / 4).astype(int)
-    keys, own = np.unique(squares @ [1, 1 << 20], return_inverse=True)
-    sums = np.bincount(own, (points % 4).sum(1) * 1024)
-    total = np.zeros(len(keys))
-    for step in (column + (row << 20) for column in range(-2, 3) for row in range(-2, 3)):
-        at = np.searchsorted(keys, keys + step).clip(max=len(keys) - 1)
-        total += np.where(keys[at] == keys + step, sums[at], 0)
-    return np.eye(6, dtype=np.float32)[total[own].astype(int) % 6][None]
 
 
 def tiled_predictor(most, forward=neighbourly):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -56,7 +57,9 @@ class Cloud:
 
     def select(self, chosen: np.ndarray) -> "Cloud":
         """The points that a mask or indices choose, without faces or their places in the file."""
-        arrays = {name: values[chosen] for name in PER_POINT if (values := getattr(self, name)) is not None}
+        arrays: dict[str, Any] = {
+            name: values[chosen] for name in PER_POINT if (values := getattr(self, name)) is not None
+        }
         return replace(self, faces=None, kept=None, **arrays)
 
     def per_row(self, values: np.ndarray, fill: float = -1) -> np.ndarray:
@@ -73,8 +76,10 @@ def joined(blocks: Sequence[Cloud]) -> Cloud:
     if len(blocks) == 1:
         return blocks[0]
     names = [name for name in PER_POINT if getattr(blocks[0], name) is not None]
-    arrays = {name: np.concatenate([getattr(block, name) for block in blocks]) for name in names}
-    counts = {name: sum(getattr(block, name) for block in blocks) for name in ("non_finite", "withheld")}
+    arrays: dict[str, Any] = {name: np.concatenate([getattr(block, name) for block in blocks]) for name in names}
+    counts: dict[str, Any] = {
+        name: sum(getattr(block, name) for block in blocks) for name in ("non_finite", "withheld")
+    }
     masks = [np.ones(len(block), bool) if block.kept is None else block.kept for block in blocks]
     return replace(blocks[0], **arrays, **counts, kept=np.concatenate(masks) if any(counts.values()) else None)
 

@@ -9,7 +9,6 @@ from typing import BinaryIO
 
 import numpy as np
 
-from poem_runtime import kinds
 from poem_runtime.clouds.cloud import (
     Cloud,
     check_count,
@@ -22,7 +21,6 @@ from poem_runtime.clouds.cloud import (
 )
 from poem_runtime.clouds.numerals import parse_rows, plain_numbers
 from poem_runtime.errors import PoemError
-from poem_runtime.files import replacing
 
 MAX_HEADER_BYTES = 1 << 20
 BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
@@ -79,18 +77,6 @@ def _read_elements(path: Path) -> dict[str, _Columns]:
     if "vertex" not in found:
         raise PoemError("there are no points")
     return found
-
-
-def write_ply(path: Path, points: np.ndarray, colors: np.ndarray, labels: np.ndarray) -> None:
-    """Binary PLY with double coordinates, so that a georeferenced scan stays where it was."""
-    properties = [f"double {axis}" for axis in "xyz"] + ["uchar red", "uchar green", "uchar blue", "int label"]
-    header = ["ply", "format binary_little_endian 1.0", f"comment {kinds.MARK}", f"element vertex {len(points)}"]
-    header += [f"property {entry}" for entry in properties] + ["end_header\n"]
-    records = np.empty(len(points), [("xyz", "<f8", 3), ("rgb", "u1", 3), ("label", "<i4")])
-    records["xyz"], records["rgb"], records["label"] = points, colors, labels
-    with replacing(path, kinds.LABELLED_PLY) as temporary, temporary.open("wb") as file:
-        file.write("\n".join(header).encode())
-        file.write(records.data)
 
 
 def _read_header(file: BinaryIO) -> tuple[bool, list[_Element]]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 NO_LABEL = -1
+LABELS_AT_ONCE = 1 << 16
 
 
 def judge(outputs: np.ndarray, answer: str, temperature: float, choices: range) -> tuple[np.ndarray, np.ndarray]:
@@ -20,6 +21,14 @@ def judge(outputs: np.ndarray, answer: str, temperature: float, choices: range) 
     with np.errstate(invalid="ignore"):
         confidences = 1 / np.exp((values - values.max(1, keepdims=True)) / temperature).sum(1)
     return (choices.start + values.argmax(1)).astype(np.int32), confidences
+
+
+def label_totals(labels: np.ndarray) -> np.ndarray:
+    """How many points each label has. Counting widens the labels, so it takes a block at a time."""
+    totals = np.zeros(int(labels.max(initial=0)) + 2, np.int64)
+    for first in range(0, len(labels), LABELS_AT_ONCE):
+        totals += np.bincount(labels[first : first + LABELS_AT_ONCE].astype(np.intp) - NO_LABEL, minlength=len(totals))
+    return totals[1:]
 
 
 def parts_of(category: int, part_offsets: Sequence[int]) -> range:

@@ -1,5 +1,6 @@
 """The objects of a sweep. The artifact's own kernel finds them: see `poem_kernels.pipeline.objects`."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,17 @@ class Object:
 
     def to_record(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if value is not None}
+
+    def to_row(self) -> dict[str, Any]:
+        """For a table: to the millimetre, with a column for each number."""
+        box = zip(
+            ("x", "y", "z", "length", "width", "height", "heading"),
+            (*self.centre, *self.size, self.heading),
+            strict=True,
+        )
+        row = {"label": self.label, **{name: round(value, 3) for name, value in box}, "points": self.points}
+        named = {"scene_label": self.scene_label, "unknown": json.dumps(self.unknown)} if self.scene_label else {}
+        return row | {"confidence": round(self.confidence, 4)} | named
 
 
 def objects_of(boxes: np.ndarray, names: tuple[str, ...]) -> list[Object]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -76,6 +76,10 @@ class Predictor:
             found.labels = found.labels[nearest_sample(cloud.points, surface.points)]
         return found
 
+    def predict_blocks(self, blocks: Iterable[Cloud], up: str | None = None, **options: Any) -> Prediction:
+        """A scene model's label for each row of a file that comes in blocks. The options are `Coverer.blocks`'s."""
+        return self._scene_prediction(self.coverer.blocks(blocks, up, **options))
+
     def find_objects(self, cloud: Any, up: str | None = None, classifier: Predictor | None = None) -> Prediction:
         """`predict` with `objects`, which a `classifier` names from their points."""
         self.check_objects(classifier)
@@ -147,6 +151,8 @@ class Predictor:
 
     def predict_table(self, table: np.ndarray, category: int, up: str | None, organised: bool, raw: bool) -> Prediction:
         """The arguments are those of `pipeline.prepare`."""
+        if self.description.scene:
+            return self._scene_prediction(self.coverer.table(table, up))
         pipeline = self.compiled or self.interpret
         logits, inputs, labels, dropped, confidence, unknown = pipeline(table, category, up, organised, raw)
         if self.per_point:

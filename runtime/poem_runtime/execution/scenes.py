@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from poem_runtime.preparation.tables import AXES, MAX_ROWS, records_of
 from poem_runtime.progress import shown
 from poem_runtime.tiling import Grid, Tile, tiles_of
 from poem_runtime.tiling.spill import concatenated
+
+Item = TypeVar("Item")
+Folder = str | os.PathLike[str] | None
 
 TILE_POINTS = 1_500_000
 SWEEP_POINTS = 4_000_000
@@ -59,15 +62,17 @@ class Coverer:
         blocks: Iterable[Cloud],
         up: str | None,
         *,
-        around: Iterable[Cloud] = (),
+        around: Iterable[np.ndarray] = (),
         title: str | None = None,
-        folder: str | os.PathLike[str] | None = None,
+        folder: Folder = None,
     ) -> Covered:
         """A label for each row of a file, in the smallest type that holds them.
 
-        The points `around` the scan inform its labels, and get none. `title` heads a progress bar.
+        The records `around` the scan inform its labels, and get none. `title` heads a progress bar.
         """
-        rows = 0
+        rows, remaining = 0, iter(blocks)
+        first = [next(remaining)]
+        up, blocks = up or first[0].up, chain(_drained(first), remaining)
 
         def numbered() -> Iterator[np.ndarray]:
             nonlocal rows
@@ -77,8 +82,7 @@ class Coverer:
                 yield records_of(block, self.steps, self.scene, self.width, rows)
                 rows += block.rows
 
-        others = (records_of(block, self.steps, self.scene, self.width, None) for block in around)
-        found = self._streamed(_alike(chain(numbered(), others)), up, title, folder)
+        found = self._streamed(_alike(chain(numbered(), around)), up, title, folder)
         labels = found.labels
         if len(labels) < rows:
             labels = np.pad(labels, (0, rows - len(labels)), constant_values=NO_LABEL)
@@ -107,7 +111,7 @@ class Coverer:
                 part[axis][missing] = 0
             yield part
 
-    def _streamed(self, blocks: Iterator[np.ndarray], up: str | None, *reporting: object) -> Covered:
+    def _streamed(self, blocks: Iterator[np.ndarray], up: str | None, title: str | None, folder: Folder) -> Covered:
         """A scan that turns out small needs no temporary file."""
         first, count = [], 0
         for block in blocks:
@@ -118,14 +122,14 @@ class Coverer:
             first = [concatenated(first)]
             with suppress(TooWide):
                 return self._gathered([Tile(first[0], np.ones(count, bool))], up, _row_count(first[0]), count)
-        return self._tiled(chain((first.pop(0) for _ in range(len(first))), blocks), up, *reporting)  # type: ignore[arg-type]
+        return self._tiled(chain(_drained(first), blocks), up, title, folder)
 
     def _tiled(
         self,
         blocks: Iterable[np.ndarray],
         up: str | None,
         title: str | None = None,
-        folder: str | os.PathLike[str] | None = None,
+        folder: Folder = None,
     ) -> Covered:
         if self.scene.frame == "sensor":
             raise PoemError(f"this model takes one sweep, of at most {self.most_points:,} points")
@@ -139,7 +143,7 @@ class Coverer:
 
         tiles = tiles_of(counted(), self.grid(up), folder)
         first = [next(tiles)]  # by now every block has been read
-        every = chain((first.pop() for _ in range(1)), tiles)
+        every = chain(_drained(first), tiles)
         bar = shown(every, title and f"labelling {title}", points, "points", lambda tile: int(tile.core.sum()))
         return self._gathered(bar, up, rows, points)
 
@@ -148,10 +152,13 @@ class Coverer:
         labels = np.full(rows + 1, NO_LABEL, np.min_scalar_type(-len(self.scene.codes)))
         weights, confidences = [], []
         for records, core in tiles:
+            places = np.minimum(records["row"][core], rows)
+            if not (own := np.count_nonzero(places < rows)):
+                continue
             with suppress(NothingUsable):
                 found = self.at_once(records, up, False)
-                labels[np.minimum(records["row"][core], rows)] = found.labels[core]
-                weights.append(np.count_nonzero(core))
+                labels[places] = found.labels[core]
+                weights.append(own)
                 confidences.append(found.confidence)
         if not weights:
             raise nothing_usable(points, self.scene)
@@ -164,6 +171,12 @@ def most_points(scene: Scene, network_limit: int) -> int:
     if scene.frame == "blocks":
         return TILE_POINTS
     return min(SWEEP_POINTS if scene.frame == "sensor" else TILE_POINTS, network_limit)
+
+
+def _drained(items: list[Item]) -> Iterator[Item]:
+    """Each leaves the list as it is taken, so that its memory is freed once it has been used."""
+    while items:
+        yield items.pop(0)
 
 
 def _row_count(records: np.ndarray) -> int:
