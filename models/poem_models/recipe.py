@@ -39,7 +39,7 @@ class Recipe:
     rotate: str = _setting("none", "turn each cloud at random about the up axis, or to any pose", choices=ROTATIONS)
     frame: str = _setting("none", "the canonical frame that clouds are turned to", choices=FRAMES)
     stretch: float = _setting(0.2, "scale each axis by up to 1 + this, either way")
-    shift: float = _setting(0.02, "move each cloud by up to this along each axis")
+    shift: float = _setting(0.02, "move each cloud by up to this along each axis, and scale it by as much")
     mirror: bool = _setting(False, "swap left and right in half the clouds", 0, 1)
     scans: float = _setting(0.0, "the share of clouds seen as by a scanner: one-sided, sparse, uneven and noisy", 0, 1)
     sparse: float = _setting(0.0, "the share of clouds that only lose points", 0, 1)

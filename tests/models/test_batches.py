@@ -105,7 +105,7 @@ def test_the_temperature_undoes_overconfidence():
     fitted = calibration_for(3 * logits, labels)
     assert fitted.temperature == pytest.approx(3, rel=0.08)
     doubted = (3 * logits / fitted.temperature).softmax(1).amax(1) < fitted.least_confidence
-    assert doubted.float().mean() == pytest.approx(0.015, abs=0.002)
+    assert doubted.float().mean() == pytest.approx(0.03, abs=0.002)
 
 
 def test_a_faultless_validation_gives_neither_certainty_nor_a_high_bar():

@@ -145,6 +145,8 @@ class Batches:
         if steps.normalisation == "unit-sphere":
             squared_radius = (np.square(clouds[..., :3]) @ np.square(factors)).max(1, keepdims=True)
             factors /= np.sqrt(np.maximum(squared_radius, 1e-12))
+            if augment and not self.network.centred:  # one point decides the radius, so that is unsure too
+                factors *= (1 + recipe.shift) ** rng.uniform(-1, 1, (len(clouds), 1, 1))
         clouds[..., :3] = clouds[..., :3] @ (factors * turns)
         return clouds
 

@@ -6,8 +6,8 @@ from torch.nn import functional as F
 
 from poem_runtime.format.description import Calibration
 
-# The share of held-out clouds that may be called unknown. New data is harder, and loses a few times as many.
-DOUBTED_SHARE = 0.015
+# The share of held-out clouds that may be called unknown. It leaves room below one in twenty for harder data.
+DOUBTED_SHARE = 0.03
 
 
 def calibration_for(logits: Tensor, labels: Tensor) -> Calibration:
