@@ -17,6 +17,7 @@ from poem_kernels.builder import Size
 from poem_kernels.instruction_sets import INSTRUCTION_SETS, this_machine
 from poem_kernels.layouts import into_panels, pack_rows
 from poem_kernels.schedules import SCHEDULES
+from poem_kernels.schedules.tiling import Tabulation, Tiling
 from row_graphs import Sketch, grid_cloud
 
 seeded = settings(max_examples=25, deadline=None, derandomize=True, database=None)
@@ -120,6 +121,17 @@ def test_kernels_stay_between_guard_pages(schedule):
     for points, parts in ((1, 1), (13, 3), (191, 1), (192, 2), (193, 16), (385, 3)):
         cloud = grid_cloud(points, points)
         np.testing.assert_array_equal(program(cloud, parts=parts), evaluate(every_kernel(), cloud))
+
+
+@pytest.mark.parametrize(("tile_rows", "key_bits"), [(96, 4), (384, 6)])
+def test_other_tile_sizes_give_the_same_answers(tile_rows, key_bits):
+    machine = runnable("neon")
+    tiling = Tiling(rows=tile_rows, edges=256, block_points=64)
+    schedule = replace(SCHEDULES["neon"], tiling=tiling, tabulation=Tabulation(4, 1, 96, key_bits))
+    program = backend.build(every_kernel(), [machine], "poem_test", schedules={"neon": schedule})
+    assert program.arena.tile == tile_rows
+    for cloud in (grid_cloud(97), grid_cloud(400)):
+        np.testing.assert_array_equal(GuardedProgram(program)(cloud, parts=2), evaluate(every_kernel(), cloud))
 
 
 def test_the_guard_pages_catch_an_arena_that_is_too_small():

@@ -15,17 +15,8 @@ from poem_compile.cpu.plan import Plan
 from poem_compile.cpu.printer import printed_plan
 from poem_compile.cpu.program import Code, Program
 from poem_compile.ir.dump import Dump
-from poem_compile.ir.graph import (
-    channels_of,
-    inputs_of,
-    operator_of,
-    rows_of,
-    source_of,
-)
-from poem_compile.ir.operators import (
-    CountThreshold,
-    Threshold,
-)
+from poem_compile.ir.graph import channels_of, inputs_of, operator_of, rows_of, source_of
+from poem_compile.ir.operators import CountThreshold, Threshold
 from poem_compile.ir.types import BITS, CLOUD, POINTS
 from poem_compile.passes import optimise
 from poem_kernels.builder import Library
@@ -55,7 +46,7 @@ def build(
 
     `additions` writes functions other than the stages into a machine's library, and returns their symbols by their
     jobs. `dump` is a folder for the graph after each pass, and for the plan. For measurements, `schedules` replaces the
-    usual ones, and `without` names passes to leave out, such as `passes.SHORTCUTS`.
+    usual ones, and `without` names the CPU's passes to leave out, such as `cpu.passes.SHORTCUTS`.
     """
     result = graph.outputs[0]
     output_rows, output_channels = rows_of(result), channels_of(result)

@@ -51,11 +51,8 @@ def _shown(value: Any) -> str:
         case Operator():
             return _call(value, [])
         case Origin():
-            return (
-                value.tensor
-                + f"[{value.index}]" * bool(value.index)
-                + f"+{value.first_channel}" * bool(value.first_channel)
-            )
+            index, first = value.index, value.first_channel
+            return value.tensor + f"[{index}]" * bool(index) + f"+{first}" * bool(first)
         case ir.DataType():
             return ELEMENT_NAMES[value]
         case np.ndarray() if value.ndim > 1 or value.size > MOST_SHOWN:

@@ -3,10 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from poem_compile.ir import graph as rows
-from poem_compile.ir.operators import (
-    CountThreshold,
-    Threshold,
-)
+from poem_compile.ir.operators import CountThreshold, Threshold
 from poem_compile.passes.fold_thresholds import fold_thresholds
 from poem_compile.passes.recognise_bit_products import recognise_bit_products
 from rewrites import Rewrite

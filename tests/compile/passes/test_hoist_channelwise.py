@@ -1,12 +1,7 @@
 import numpy as np
 import pytest
 
-from poem_compile.ir.operators import (
-    Bits,
-    Nearest,
-    Origin,
-    Sign,
-)
+from poem_compile.ir.operators import Bits, Nearest, Origin, Sign
 from poem_compile.passes.hoist_channelwise import hoist_channelwise
 from poem_compile.passes.recognise_bit_products import recognise_bit_products
 from rewrites import Rewrite

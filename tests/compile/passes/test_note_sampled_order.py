@@ -1,9 +1,7 @@
 import numpy as np
 import pytest
 
-from poem_compile.ir.operators import (
-    FarthestPoints,
-)
+from poem_compile.ir.operators import FarthestPoints
 from poem_compile.passes.note_sampled_order import note_sampled_order
 from rewrites import Rewrite
 from row_graphs import Sketch

@@ -1,11 +1,7 @@
 import numpy as np
 import pytest
 
-from poem_compile.ir.operators import (
-    BitProduct,
-    Dense,
-    Pool,
-)
+from poem_compile.ir.operators import BitProduct, Dense, Pool
 from poem_compile.passes.pool_early import pool_early
 from poem_compile.passes.recognise_bit_products import recognise_bit_products
 from rewrites import Rewrite

@@ -1,10 +1,7 @@
 import numpy as np
 import pytest
 
-from poem_compile.ir.operators import (
-    BitProduct,
-    Dense,
-)
+from poem_compile.ir.operators import BitProduct, Dense
 from poem_compile.passes.recognise_bit_products import recognise_bit_products
 from rewrites import Rewrite
 from row_graphs import Sketch

@@ -1,7 +1,5 @@
 from poem_compile.ir import graph as rows
-from poem_compile.ir.operators import (
-    BitProduct,
-)
+from poem_compile.ir.operators import BitProduct
 from poem_compile.ir.types import CLOUD, POINTS
 from poem_compile.passes.hoist_channelwise import hoist_channelwise
 from poem_compile.passes.recognise_bit_products import recognise_bit_products

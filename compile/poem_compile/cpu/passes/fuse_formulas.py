@@ -2,17 +2,10 @@
 
 import onnx_ir as ir
 
-from poem_compile.cpu.operators import (
-    Formula,
-    Step,
-)
+from poem_compile.cpu.operators import Formula, Step
 from poem_compile.ir.elementwise import ELEMENTWISE
-from poem_compile.ir.graph import (
-    inputs_of,
-)
-from poem_compile.ir.operators import (
-    Threshold,
-)
+from poem_compile.ir.graph import inputs_of
+from poem_compile.ir.operators import Threshold
 from poem_compile.ir.rewriting import Tape, remove_if_unused
 
 # Each step is unrolled over several vectors, so very long formulas would be slow to compile and spill.
