@@ -46,12 +46,12 @@ NETWORKS = {
     "poemnet": _poemnet(
         "A residual network shaped for 1-bit kernels",
         classify=(128, [64, 16], 3, 0.3, 40, 8),
-        segment=(96, [96, 24], 2, 0.22, 24, 8),
+        segment=(64, [192, 48, 12], 2, 0.16, 24, 8),
     ),
     "poemnet-large": _poemnet(
         "poemnet at its most accurate",
         classify=(192, [96, 24], 3, 0.28, 48, 8),
-        segment=(128, [256, 64, 16], 3, 0.15, 24, 8),
+        segment=(96, [256, 64, 16], 3, 0.14, 24, 8),
     ),
     "pointnet": Entry("pointnet:pointnet", "PointNet with both T-Nets"),
     "pointnet-lite": Entry("pointnet:pointnet_lite", "PointNet without T-Nets"),

@@ -32,8 +32,8 @@ from poem_compile.ir.rewriting import Tape, made_by, rewrite
 from poem_compile.ir.types import MOST_COUNT, counts_up_to
 from poem_compile.passes.chains import Chain, sole_variable
 
-# Weights that were folded with a scale differ from +-scale by a rounding or two.
-MAGNITUDE_TOLERANCE = 4e-7
+# Weights that were folded with a scale, or left by an estimator as (s - w) + w, are off by a rounding of the largest w.
+MAGNITUDE_TOLERANCE = 4e-6
 
 
 @dataclass(frozen=True)

@@ -156,7 +156,7 @@ class Segmenter(PoemNet):
         self.up = nn.ModuleList(Block(2 * width, width, binary=binary) for width in widths)
         self.levels = nn.ModuleList(Level(width, 2, binary) for width in widths)
         self.spread = Unit(widths[0], _POINT_WIDTH, binary=False)
-        self.own = Patches(spec.channels, _POINT_WIDTH, shape.radius / 2, 8)
+        self.own = Unit(spec.channels, _POINT_WIDTH, binary=False)
         self.points = nn.Sequential(*(Block(_POINT_WIDTH, _POINT_WIDTH, binary=binary) for _ in range(2)))
         self.norm, self.logits = BatchNorm(_POINT_WIDTH), Linear(_POINT_WIDTH, spec.classes, bias=True)
 
@@ -171,8 +171,10 @@ class Segmenter(PoemNet):
                 x = x + self.categories[number](self.one_hot(category))
             x = self.levels[number](skipped + (x if above is None else interpolate(centres, above, x)), neighbours)
             above = centres
-        here = xyz[:, : self.labelled] if self.training and self.labelled else xyz
-        x = interpolate(here, found[0].xyz, self.spread(x)) + self.own(xyz, extra, here)
+        own = xyz if extra is None else concatenate([xyz, extra])
+        if self.training and self.labelled:
+            xyz, own = xyz[:, : self.labelled], own[:, : self.labelled]
+        x = interpolate(xyz, found[0].xyz, self.spread(x)) + self.own(own)
         return self.logits(self.norm(self.points(x)))
 
 
