@@ -18,6 +18,7 @@ RESULTS = pytest.StashKey[list[Result]]()
 def pytest_addoption(parser):
     parser.addoption("--results", default="build/bench.json", help="where to write the figures")
     parser.addoption("--seconds", type=float, default=3.0, help="for each comparison with the peers")
+    parser.addoption("--survey-points", type=int, default=20_000_000, help="in the largest survey")
     parser.addoption(
         "--weights", action="append", default=[], metavar="NAME=CHECKPOINT", help="in place of a pretrained model"
     )

@@ -43,15 +43,14 @@ def scene_description(frame="map", channels=(), **scene):
     return Description("scene", "segment", NAMES, preprocessing=steps, scene=scene)
 
 
-@cache
-def linear_model(description, target="host"):
+def linear_graph(description):
     """Each point's scores from its own numbers. With an intensity, the label is the nearest of 0, 64, ... 320 to it."""
     width, classes = description.preprocessing.width, np.arange(6)
-    weights = np.random.default_rng(0).integers(-8, 9, (width, 6)) / 8
+    weights, biases = np.random.default_rng(0).integers(-8, 9, (width, 6)) / 8, classes / 64
     if width > 3:
-        weights[:], weights[3] = 0, classes
+        weights[:], weights[3], biases = 0, classes, -(classes**2) / 2
     nodes = [helper.make_node("MatMul", ["points", "w"], ["p"]), helper.make_node("Add", ["p", "b"], ["scores"])]
-    constants = [numpy_helper.from_array(np.float32(v), k) for k, v in {"w": weights, "b": -(classes**2) / 2}.items()]
+    constants = [numpy_helper.from_array(np.float32(v), k) for k, v in {"w": weights, "b": biases}.items()]
     ends = [
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", "count", size])]
         for name, size in (("points", width), ("scores", 6))
@@ -59,7 +58,12 @@ def linear_model(description, target="host"):
     graph = helper.make_graph(nodes, "linear", *ends, constants)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
     helper.set_model_props(model, {"poem.description": json.dumps(description.to_json())})
-    return poem_compile.compile(model, target)
+    return model
+
+
+@cache
+def linear_model(description, target="host"):
+    return poem_compile.compile(linear_graph(description), target)
 
 
 def by_intensity(frame="map", **scene):

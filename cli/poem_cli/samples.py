@@ -25,6 +25,8 @@ def sample_clouds(
         labels = np.zeros(len(clouds), np.int64)
         chosen = _spread(len(clouds), count)
         clouds = clouds[chosen]
+    elif (crops := _scene_crops(manifest, data, count, points)) is not None:
+        return crops, None
     else:
         from poem_models import data as data_sets
 
@@ -42,6 +44,36 @@ def sample_clouds(
     if clouds.shape[2] != manifest.input_channels:
         raise PoemError(f"{data}: the network takes {manifest.input_channels} numbers a point, not {clouds.shape[2]}")
     return clouds, labels[chosen] % (manifest.categories or 1) if manifest.takes_category else None
+
+
+def _scene_crops(manifest: Manifest, data: str | None, count: int, points: int) -> np.ndarray | None:
+    """For a scene model and labelled scans: the points around a place in each, as `predict` would give them."""
+    description = manifest.effective_description
+    if not (scene := description.scene) or data is None or not Path(data).exists():
+        return None
+    from poem_models.data import reading
+    from poem_models.data.surveys import find_survey
+    from poem_runtime.preparation import pipeline, scenes, tables
+
+    steps, crops = replace(description.preprocessing, points=points), []
+    with reading(data):
+        if not (survey := find_survey(Path(data))):
+            return None
+        scans = survey.chosen(None)[1]
+        for scan in (scans[at] for at in _spread(len(scans), count)):
+            block = next(filter(len, scan.blocks()))
+            table = tables.table_of(block, steps, manifest.input_channels, scene)
+            values = scenes.usable_values(table, steps, scene, block.up)[0]
+            if not values.size:
+                raise scenes.nothing_usable(len(table), scene)
+            for middle in values[:2, _spread(values.shape[1], -(-count // len(scans)) + 2)[1:-1]].T:
+                distances = abs(values[:2].T - middle).max(1)
+                if scene.frame == "blocks":
+                    crops.append(pipeline.prepare(values.T[distances <= scene.grid / 2], steps, "z").inputs)
+                else:
+                    nearest = np.resize(np.sort(np.argsort(distances)[:points]), points)
+                    crops.append(scenes.network_inputs(values[:, nearest], steps, scene))
+    return np.array(crops[:count]) if crops else None
 
 
 def _spread(available: int, count: int) -> np.ndarray:

@@ -3,12 +3,15 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from poem_models import data
 from poem_models.data.scans import naming
+from poem_models.data.surveys import find_survey
+from poem_models.scene_evaluation import evaluate_scenes
 from poem_runtime import confusion, metrics
 from poem_runtime.errors import PoemError
 from poem_runtime.execution.answers import NO_LABEL, judge
@@ -64,7 +67,9 @@ class Runnable:
         if points is None or points == steps.points:
             return self
         description = replace(self.description, preprocessing=replace(steps, points=points))
-        return replace(self, predictor=replace(self.predictor, description=description, compiled=None))
+        return replace(
+            self, predictor=replace(self.predictor, description=description, compiled=None, compiled_scene=None)
+        )
 
 
 def evaluate(
@@ -82,8 +87,15 @@ def evaluate(
 
     Gives `accuracy`, `count` and the share that is `unknown`, with `class_accuracy` for a classifier, or
     `instance_miou` and `class_miou`, and each class's scores. An unknown cloud is scored by its best label.
+    A scene model on labelled scans gives `miou` in place of `class_miou`, and the scores of each of the `scans`.
     """
     runnable = runnable.at(points)
+    if runnable.description.scene and Path(path).exists():
+        with data.reading(path):
+            if survey := find_survey(Path(path), columns):
+                if rotate != "none":
+                    raise PoemError("scenes are scored as they stand, with no rotation")
+                return evaluate_scenes(runnable.predictor, survey, split, up)
     scans = scans_for(runnable, path, split, columns)
     steps = runnable.description.preprocessing
     turns = rotations.random_rotations(len(scans), rotate, np.random.default_rng(abs(seed)), steps.up)

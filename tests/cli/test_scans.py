@@ -13,6 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from poem_cli.main import main
+from poem_cli.samples import sample_clouds
+from poem_models.evaluation import Runnable, evaluate
 from poem_runtime import label_files, load, read_cloud
 from poem_runtime.clouds import las
 from poem_runtime.execution import scenes
@@ -208,3 +210,43 @@ def test_a_cluster_by_its_address_outlives_a_crash(tmp_path):
         results = list(label_files(model, tmp_path / "in", out=tmp_path / "out", cluster=cluster.scheduler_address))
     assert not any(isinstance(result, Failure | Note) for result in results)
     assert_array_equal([read_cloud(tmp_path / "out" / f"{at}.las").classes for at in range(2)], CODES[labels])
+
+
+def test_eval_scores_every_point_as_run_labels_it(run, tmp_path, capsys):
+    answers, truths = [], []
+    for at, name in enumerate(("test/a.laz", "test/b.laz", "train/c.laz")):
+        random = np.random.default_rng(at)
+        answers.append(random.integers(0, 3, 900))
+        truths.append(np.where(random.random(900) < 0.6, CODES[answers[-1]], random.choice([2, 6, 5, 64], 900)))
+        las_file(tmp_path / name, town(900, seed=at)[0], truths[-1], intensity=64 * answers[-1])
+    by_intensity(aliases=((5, 1),)).save("scene.poem")
+    assert main(["eval", "scene.poem", "--data", ".", "--json"]) == 0
+    scores = json.loads(capsys.readouterr().out)
+    truth, answer = np.concatenate(truths[:2]), CODES[np.concatenate(answers[:2])]
+    truth, answer = np.where(truth == 5, 6, truth)[truth != 64], answer[truth != 64]
+    ious = [
+        ((truth == code) & (answer == code)).sum() / ((truth == code) | (answer == code)).sum() for code in CODES[:3]
+    ]
+    assert [entry["iou"] for entry in scores["classes"]] == [*map(pytest.approx, ious), None, None, None]
+    assert (scores["miou"], scores["accuracy"]) == pytest.approx((np.mean(ious), np.mean(truth == answer)))
+    assert (scores["count"], scores["scan_points"], scores["ignored"]) == (2, 1800, 1800 - len(truth))
+    assert main(["eval", "scene.poem", "--data", "train"]) == 0
+    assert "1 scans (all) with 900 points" in capsys.readouterr().out
+
+
+def test_eval_matches_a_benchmarks_classes_by_name(tmp_path):
+    folder = tmp_path / "sequences" / "08"
+    for name in ("velodyne", "labels"):
+        (folder / name).mkdir(parents=True)
+    np.c_[town(4)[0] - CORNER, [128, 128, 64, 64]].astype("<f4").tofile(folder / "velodyne" / "0.bin")
+    np.array([10, 252, 50, 1], "<u4").tofile(folder / "labels" / "0.label")
+    scores = evaluate(Runnable.of_model(load(by_intensity("sensor", countable=(2, 3)))), tmp_path)
+    assert (scores["accuracy"], scores["ignored"]) == (1, 1)
+
+
+def test_verify_and_bench_take_crops_of_scans(run, tmp_path, capsys):
+    tile(tmp_path / "scans" / "a.laz")
+    by_intensity().save("scene.poem")
+    crops, _ = sample_clouds(by_intensity().manifest, "scans", 3)
+    assert crops.shape == (3, 96, 6) and (np.ptp(crops[..., :2], axis=1) < 50).all() and crops[..., 3].max() == 5
+    assert main(["bench", "scene.poem", "--data", "scans", "--runs", "1"]) == 0

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from cloud_samples import XYZ, pcd_header, ply_header, written
+from poem_models import data
 from poem_models.data.surveys import find_survey
 from poem_runtime import PoemError, read_cloud
 from poem_runtime.clouds import cloud, las, read_blocks
@@ -102,3 +103,11 @@ def test_published_layouts(shared, folder, layout, scans, points, places):
     survey = find_survey(shared / folder)
     found = survey.layout, len(survey.scans), len(survey.scans[0].read().classes)
     assert (*found, len({scan.place for scan in survey.scans})) == (layout, scans, points, places)
+
+
+@pytest.mark.parametrize(("scale", "side"), [([20, 20, 5], 20), ([1, 1, 1], None), ([20, 5, 5], None)])
+def test_square_tiles_of_real_size_make_a_model_cover_scans_in_blocks(tmp_path, scale, side):
+    points = np.random.default_rng(0).random((9, 500, 3)) * scale
+    np.savez(tmp_path / "tiles.npz", points=points, parts=np.arange(4500).reshape(9, 500) % 3)
+    scene = data.load(tmp_path / "tiles.npz", task="segment", points=64).description.scene
+    assert (scene and (scene.frame, scene.grid, scene.codes)) == (side and ("blocks", side, (0, 1, 2)))

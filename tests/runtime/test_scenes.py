@@ -44,6 +44,7 @@ def test_a_block_is_labelled_as_a_cloud_of_its_own():
     for corner in ((0, 0), (20, 10)):
         inside = ((points[:, :2] - CORNER[:2]).round(2) // 10 * 10 == corner).all(1)
         assert_array_equal(labels[inside], plain.predict(points[inside]).labels)
+        assert len(set(labels[inside])) > 1
 
 
 def tiled_predictor(most, forward=neighbourly):

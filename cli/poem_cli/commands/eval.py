@@ -9,6 +9,7 @@ from poem_runtime.format.description import UP_AXES
 SCORES = {
     "accuracy": "accuracy",
     "class_accuracy": "mean class accuracy",
+    "miou": "mIoU",
     "instance_miou": "instance mIoU",
     "class_miou": "class mIoU",
     "unknown": "unknown",
@@ -53,7 +54,11 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(scores))
         return
     print(class_tables(scores))
-    print(f"{scores['count']:,} clouds ({scores['split']}) of {scores['points']:,} points, rotation {args.rotate}")
+    if "scans" in scores:
+        ignored = f", of which {scores['ignored']:,} have none of the model's classes" if scores["ignored"] else ""
+        print(f"{scores['count']:,} scans ({scores['split']}) with {scores['scan_points']:,} points{ignored}")
+    else:
+        print(f"{scores['count']:,} clouds ({scores['split']}) of {scores['points']:,} points, rotation {args.rotate}")
     for key, title in SCORES.items():
         if key in scores:
             print(f"{title:20} {scores[key]:.2%}")

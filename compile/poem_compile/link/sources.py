@@ -12,6 +12,7 @@ from poem_runtime.execution.cpu import HWCAP_BITS
 from poem_runtime.format.description import UP_AXES
 from poem_runtime.format.manifest import Manifest, Variant
 from poem_runtime.preparation.rules import LEAST_OBJECT_POINTS
+from poem_runtime.preparation.tables import may_be_absent
 
 # Where each x86 feature is among the words of `read_features`: CPUID leaves 1 (ECX), 7 (EBX, ECX) and 0x80000001 (ECX).
 X86_BITS = (
@@ -22,6 +23,12 @@ X86_BITS = (
 )
 # The last word, XCR0, must show that the kernel saves these registers.
 X86_REGISTER_STATE = {"avx": 0x06, "avx512f": 0xE0}
+FIELD_NAMES = {
+    "normals": "normal_x normal_y normal_z",
+    "colors": "r g b",
+    "intensity": "intensity",
+    "returns": "return_number number_of_returns",
+}
 
 
 def symbol_prefix(name: str) -> str:
@@ -58,7 +65,11 @@ def shim_files(manifest: Manifest, program: Program, case: Case) -> dict[str, by
 
 
 def _facts(manifest: Manifest) -> str:
-    scene = manifest.effective_description.scene
+    description = manifest.effective_description
+    scene, fields = description.scene, [(axis, False) for axis in "xyz"]
+    for channel in description.preprocessing.channels:
+        fields += [(name, may_be_absent(channel, scene)) for name in FIELD_NAMES[channel].split()]
+    fields += [("", False)] * (manifest.input_channels - len(fields))
     facts = (
         ("INPUT_CHANNELS", manifest.input_channels, "numbers for each point"),
         ("OUTPUT_CHANNELS", manifest.output_channels, "logits in a row of the output"),
@@ -67,6 +78,9 @@ def _facts(manifest: Manifest) -> str:
         ("RESAMPLES", int(not scene or scene.frame == "blocks"), "0 if the network sees every point instead"),
         ("SCENE", int(bool(scene)), "1 if prediction needs a context opened for all of a scan's points"),
         ("CODES", _list(scene.codes if scene else [0]), "a scene model's class code for each label"),
+        ("OBJECTS", int(bool(scene and scene.countable)), "1 if prediction can find objects"),
+        ("FIELDS", _list(f'"{name}"' for name, _ in fields), "a point's numbers, as ROS and PCL name them"),
+        ("MAY_BE_ABSENT", sum(optional << at for at, (_, optional) in enumerate(fields)), "a bit for each of those"),
         ("MAX_POINTS", manifest.max_points, "the most that the network takes in one run"),
         ("TAKES_CATEGORY", int(manifest.takes_category), "1 if the network reads the object's category"),
         ("CATEGORIES", manifest.categories, "how many categories there are; 0 if none or unknown"),

@@ -11,9 +11,11 @@ import numpy as np
 from poem_models.data.scans import Scans, check_size
 from poem_models.data.source import SPLIT_WORDS, Source, describe, numbered, pick_channels, uniform
 from poem_runtime.errors import PoemError
-from poem_runtime.format.description import CHANNEL_WIDTHS, Description, Preprocessing, require_choice
+from poem_runtime.format.description import CHANNEL_WIDTHS, Description, Preprocessing, Scene, require_choice
 
 NAME = re.compile(rf"(.*?)_?({'|'.join(SPLIT_WORDS)})\.npz", re.IGNORECASE)
+TILES_JUDGED = 200
+NORMALISED_REACH = 1.05  # of a cloud in the unit sphere or cube, with its jitter
 
 
 def find(path: Path) -> Source | None:
@@ -55,11 +57,24 @@ def _source(name: str, files: dict[str, Path], named_split: str | None) -> Sourc
         description = describe(name, names, up, offsets)
         if is_scenes:
             description = Description(name, "segment", description.labels, preprocessing=description.preprocessing)
+            if up == "z" and units is None and (side := _tile_side(points, sizes)):
+                description = replace(description, scene=Scene(tuple(range(len(names))), grid=side, frame="blocks"))
         scans = uniform(points, labels, parts, description, sizes, units)
         return replace(scans, up=up if states_up else None, scanned=sizes is not None)
 
     with _open(files[named_split] if named_split else next(iter(files.values()))) as arrays:
         return Source(tuple(files), read, named_split, _channels(arrays))
+
+
+def _tile_side(points: np.ndarray, sizes: np.ndarray | None) -> float | None:
+    """The side of the squares that the clouds were cut as, unless they are objects or have lost their real size."""
+    chosen = np.unique(np.linspace(0, len(points) - 1, TILES_JUDGED).astype(int))
+    clouds = [points[at, : None if sizes is None else int(sizes[at]), :2].astype(np.float64) for at in chosen]
+    lows, highs = (np.array([end.reduce(cloud) for cloud in clouds]) for end in (np.fmin, np.fmax))
+    side = float(np.median(highs - lows))
+    are_squares = np.mean((abs(highs - lows - side) < side / 10).all(1)) >= 0.8
+    is_real_size = max(abs(lows).max(), abs(highs).max()) > NORMALISED_REACH
+    return float(f"{side:.2g}") if are_squares and is_real_size and side < 1000 else None
 
 
 def _open(file: Path) -> np.lib.npyio.NpzFile:

@@ -55,6 +55,16 @@ class Survey:
     merged: Mapping[int, int] = field(default_factory=dict)
     ignored: tuple[int, ...] = ()
 
+    def chosen(self, split: str | None) -> tuple[str, list[LabelledScan]]:
+        """A split's name and its scans: by default the test split's, or all where there are no splits."""
+        splits = sorted({scan.split for scan in self.scans if scan.split})
+        if not splits and split is None:
+            return "all", list(self.scans)
+        if (split := split or "test") not in splits:
+            found = f"only {', '.join(splits)}" if splits else "as it is not divided; give --data the scans to use"
+            raise PoemError(f"the data set has no {split} split, {found}")
+        return split, [scan for scan in self.scans if scan.split == split]
+
 
 def find_survey(path: Path, columns: int | str | None = None) -> Survey | None:
     """The scans at or below a path. Whether plain files do hold classes shows only when they are read."""

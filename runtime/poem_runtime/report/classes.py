@@ -9,6 +9,7 @@ Scores = dict[str, Any]
 OVERALL = {
     "accuracy": "Accuracy",
     "class_accuracy": "Mean class accuracy",
+    "miou": "mIoU",
     "instance_miou": "Instance mIoU",
     "class_miou": "Class mIoU",
 }
