@@ -33,7 +33,7 @@ enum {
     SYS_OPENAT = BY_ARCHITECTURE(257, 56, 322),
     SYS_READLINKAT = BY_ARCHITECTURE(267, 78, 332),
 };
-enum { AT_FDCWD = -100, READ_WRITE = 3, MAP_PRIVATE = 2, MAP_ANONYMOUS = 0x20 };
+enum { AT_FDCWD = -100, READ_WRITE = 3, MAP_PRIVATE = 2, MAP_ANONYMOUS = 0x20, MAP_NORESERVE = 0x4000 };
 
 #define COUNT_OF(array) ((int32_t)(sizeof(array) / sizeof *(array)))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -63,7 +63,8 @@ static inline long system_call(long number, long a, long b, long c, long d, long
 
 /* Zeroed memory, or a private copy of a file if `file` is not -1. Pages cost nothing until they are touched. */
 static inline void *map(size_t size, long file) {
-    long address = system_call(SYS_MMAP, 0, size, READ_WRITE, MAP_PRIVATE | (file < 0 ? MAP_ANONYMOUS : 0), file);
+    long flags = MAP_PRIVATE | MAP_NORESERVE | (file < 0 ? MAP_ANONYMOUS : 0);
+    long address = system_call(SYS_MMAP, 0, size, READ_WRITE, flags, file);
     return (unsigned long)address > -4096UL ? NULL : (void *)address;
 }
 
