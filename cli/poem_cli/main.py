@@ -14,8 +14,9 @@ from poem_runtime.errors import PoemError, install_advice
 EXTRAS = {
     "compile": ("tvm", "tvm_ffi", "onnx", "onnx_ir", "ziglang", "elftools"),
     "verify": ("onnxruntime",),
-    "train": ("torch", "onnxscript", "safetensors", "tqdm", "h5py"),
-    "clouds": ("trimesh", "pypcd4", "laspy", "lazrs", "scipy"),
+    "train": ("torch", "onnxscript", "safetensors", "h5py"),
+    "clouds": ("trimesh", "pypcd4", "laspy", "lazrs", "scipy", "tqdm", "PIL"),
+    "survey": ("dask", "distributed"),
     "e57": ("pye57", "pyquaternion"),
     "recordings": ("rosbags", "mcap", "apsw", "lz4", "zstandard", "ruamel"),
     "report": ("jinja2", "markupsafe"),
