@@ -13,6 +13,7 @@ from poem_runtime.devices.bench import benchmark
 from poem_runtime.errors import PoemError
 from poem_runtime.execution import cpu
 from poem_runtime.report.benches import network_of, owner
+from poem_runtime.report.counts import works_in_cells
 
 TIMED_CLOUDS = 32
 
@@ -48,7 +49,8 @@ def make_report(
         if time or (scores and len(artifacts) > 1 and not benches and cpu.runs_here(manifest)):
             samples = sample_clouds(manifest, data, TIMED_CLOUDS, count)[0] if data else None
             timed.append(benchmark(artifact, count, clouds=samples, profile=True))
-        float_ms, int8_ms = _twins(artifact, count) if time and not timed[-1]["emulated"] else (None, None)
+        has_twins = time and not timed[-1]["emulated"] and not works_in_cells(manifest)
+        float_ms, int8_ms = _twins(artifact, count) if has_twins else (None, None)
         scored = scores.get(network_of(manifest.id))
         entry = report.build(artifact, timed, float_ms, points, int8_twin_ms=int8_ms, scores=scored)
         entries.append(entry | {"source": _short_name(name, models)})

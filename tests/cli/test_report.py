@@ -81,6 +81,15 @@ def test_geometry_has_rows_and_totals_of_its_own():
     assert figures["speedup"]["counted"] < plain["speedup"]["counted"]
 
 
+def test_a_scene_network_s_counts_are_called_upper_bounds_and_get_no_twin(capsys):
+    manifest = compiled().manifest
+    kernels = (replace(manifest.kernels[0], name="sort_into_cells"), *manifest.kernels[1:])
+    Artifact(replace(manifest, kernels=kernels), compiled().image).save("scene.poem")
+    figures = printed(capsys, "report scene.poem --time")
+    assert figures["measured"][0]["float_twin_ms"] is None
+    assert "upper bounds" in report.render(figures) and "upper bounds" not in report.render(report.build(compiled()))
+
+
 def test_benches_stand_side_by_side_and_only_real_ones_get_a_speedup(timing):
     board = timing | {"device": {"architecture": "aarch64"}, "emulated": True}
     figures = report.build(compiled(), [board, timing], float_twin_ms=8 * timing["latency_ms"]["median"])

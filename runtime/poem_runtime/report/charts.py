@@ -13,7 +13,6 @@ from poem_runtime.report.tables import Report, compact
 from poem_runtime.results import label_colors
 
 MOST_DOTS = 2048
-CHARTED = ("instance_miou", "class_miou", "accuracy")  # the first that every model has
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,9 @@ def all_charts(models: Sequence[Report]) -> list[tuple[str, Chart]]:
 def accuracy_against_cost(models: Sequence[Report]) -> list[Scatter]:
     """Against time on each real device. Several models of which none was timed are set against their counts."""
     scored = [model for model in models if model["scores"]]
-    score = next(key for key in CHARTED if all(key in model["scores"] for model in scored))
+    # By custom, parts are judged shape by shape, and scenes on all their points together.
+    score = "class_miou" if any(model["counted"]["in_cells"] for model in scored) else "instance_miou"
+    score = score if all(score in model["scores"] for model in scored) else "accuracy"
     dots = [
         Dot(model["title"], bench["latency_ms"]["median"], model["scores"][score], _setting(bench))
         for model, bench in comparison.runs(scored)

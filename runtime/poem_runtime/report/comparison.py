@@ -87,6 +87,7 @@ def costs(models: Sequence[Report]) -> ReportTable:
         "Counted from the compiled graph, beside the paper's analytic model, which takes each parameter for one "
         "operation. The saving is in 64 x FLOPs + BOPs, against the same network with every layer real."
     )
+    note += f" {tables.IN_CELLS}" * any(model["counted"]["in_cells"] for model in models)
     return ReportTable("Size, memory and operations", header, rows, note)
 
 

@@ -43,6 +43,11 @@ def build(
     return report | {"accuracy": scores and scores["accuracy"], "scores": scores}
 
 
+def works_in_cells(manifest: Manifest) -> bool:
+    """Whether layers run once for each occupied cell, so that their work depends on the scan."""
+    return any(kernel.name == "sort_into_cells" for kernel in manifest.kernels)
+
+
 def paper_model(float_params: int, binary_params: int) -> dict[str, Any]:
     """The rule behind the paper's Table 1, in which each parameter is one operation however many points use it."""
     twin = float_params + binary_params
@@ -78,6 +83,7 @@ def count(manifest: Manifest, points: int) -> dict[str, Any]:
         "twin_computation": BOPS_PER_FLOP * (flops + bops),
         "weight_bytes": sum(kernel.weight_bytes for kernel in manifest.kernels),
         "threshold_bytes": sum(kernel.threshold_bytes for kernel in manifest.kernels),
+        "in_cells": works_in_cells(manifest),
         "code_bytes": manifest.code_bytes,
         "working_memory_bytes": manifest.arena.size(points, 1),
     }

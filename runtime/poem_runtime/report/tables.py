@@ -6,6 +6,7 @@ from typing import Any
 Report = dict[str, Any]
 
 EMULATED = "Times under emulation say nothing about the real board."
+IN_CELLS = "A scene network's counts and working memory are upper bounds: they take each point for a cell of its own."
 TWINS = "The twins are the same layers in ONNX Runtime on one thread, with random weights and no neighbour search."
 
 
@@ -17,9 +18,6 @@ class ReportTable:
     note: str = ""
     text_columns: int = 1  # the first columns hold words, and the rest figures
     dense: bool = False  # many narrow columns
-
-
-Table = ReportTable
 
 
 def size(count: float) -> str:
@@ -114,10 +112,10 @@ def counted(report: Report) -> ReportTable:
     rows = [[name, f"{totals[key]:,}"] for key, name in operations.items() if totals[key] or "geometry" not in key]
     return ReportTable(
         "Counted",
-        ["", f"At {report['points']:,} points"],
+        ["", f"{'At most, for' if totals['in_cells'] else 'At'} {report['points']:,} points"],
         rows + [[name, size(totals[key])] for key, name in sizes.items()],
         "From the compiled graph: one operation for each multiply-add as the network defines it, before any "
-        "shortcut. Sizes are the artifact's own.",
+        "shortcut. Sizes are the artifact's own." + f" {IN_CELLS}" * totals["in_cells"],
     )
 
 
@@ -137,6 +135,8 @@ def short_form(report: Report) -> ReportTable:
     note = (
         f"{packed} of {len(report['layers'])} layers and {share:.1%} of the products' multiply-adds are packed. "
         f"Weights {size(totals['weight_bytes'])}, working memory {size(totals['working_memory_bytes'])}."
+        + f" {IN_CELLS}"
+        * totals["in_cells"]
     )
     header = ["Layer", "Runs", "Kernels", "Shape", "Multiply-adds"]
     return ReportTable(title(report), header, [_layer_cells(layer) for layer in report["layers"]], note, 3)
