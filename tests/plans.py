@@ -16,7 +16,7 @@ from poem_compile.cpu.passes import cpu_passes
 from poem_compile.cpu.plan import Plan
 from poem_compile.cpu.stages import EdgeLoop, is_edges, reads
 from poem_compile.ir.graph import channels_of, rows_of
-from poem_compile.ir.types import CLOUD, POINTS
+from poem_compile.ir.types import CLOUD
 from poem_compile.link import toolchain
 from poem_compile.passes import optimise
 from poem_kernels.geometry.columns import column_bytes_per_point
@@ -34,6 +34,8 @@ class Memory:
 
     def __init__(self, placement, points, limit):
         self.starts = {key: at.fixed + at.per_point * points for key, at in placement.offsets.items()}
+        for name, region in placement.regions.items():  # with a cell for each point
+            self.starts |= {key: self.starts[name] + at for key, at in Memory(region, points, 0).starts.items()}
         self.limit, self.intact = limit, {}
 
     def write(self, key, size):
@@ -61,7 +63,8 @@ def dry_run(plan, points):
             if keeper_of(value):
                 return private, (value.producer(), 0), 0
             if value in shared.starts:
-                rows = {(POINTS,): points, SLICES: MOST_SLICES}.get(rows_of(value)[:1], rows_of(value)[0])
+                rows = rows_of(value)[0]
+                rows = MOST_SLICES if (rows,) == SLICES else points if isinstance(rows, str) else rows
                 writer = value.producer()
                 if writer.op_type == "Columns":
                     among = Columns.of(writer).among or rows

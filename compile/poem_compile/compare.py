@@ -92,6 +92,7 @@ class _Comparer:
 
     def _on_cloud(self, cloud: Reals, category: int | None) -> list[Finding]:
         found, trace = self._model.trace(cloud, category)
+        self._steered.count_cells(cloud, category or 0)
         for tapped in self._tapped:
             tapped.start(trace, self._steered.shape_of(tapped.value, len(cloud)))
         for signs in self._untapped:

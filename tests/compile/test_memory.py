@@ -11,7 +11,7 @@ from plans import GuardedProgram, dry_run, plan_of
 from poem_compile.cpu import backend
 from poem_compile.cpu.memory import Buffer, place
 from poem_compile.cpu.stages import EdgeLoop
-from poem_compile.ir.operators import Across, DistanceField, Transform
+from poem_compile.ir.operators import Across, CellPool, Cells, DistanceField, GridNeighbours, LocalShape, Transform
 from poem_compile.ir.reference import evaluate
 from poem_kernels.builder import Size
 from poem_kernels.instruction_sets import INSTRUCTION_SETS, this_machine
@@ -87,7 +87,20 @@ def every_kernel():
     parts += [cloud, turned, field, net.add(Across("max"), features), net.take(features, [5, 1, 20])]
     patches = net.patches(centres, net.ball(11, centres=centres), 37, features)
     parts.append(net.pool(net.rise(net.binary(patches, 19), net.nearest(5, centres))))
-    return net.graph(net.concat(*parts))
+    return net.graph(net.concat(*parts, cell_features(net, features)))
+
+
+def cell_features(net, features):
+    """On the larger clouds, the fine grid has nearly a cell for each point."""
+    fine = net.add(grid := Cells((8, 8, 8), "fine"), net.points)
+    near, places = (
+        net.add(GridNeighbours(grid, 11), net.points, fine),
+        net.add(CellPool("mean", "fine"), net.points, fine),
+    )
+    columns = net.add(Cells((2, 2, 0), "columns"), places)
+    lowest = net.add(CellPool("min", "columns"), net.add(CellPool("max", "fine"), features, fine), columns)
+    count = net.take(net.add(LocalShape(8), places, near), [0])
+    return net.group(net.concat(net.pool(net.group(net.group(lowest, columns), near)), count), fine)
 
 
 @pytest.mark.parametrize("points", [1, 192, 5000])

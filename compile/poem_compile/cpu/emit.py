@@ -39,8 +39,9 @@ class StageWriter:
         self._tiled_points = code.let(round_up(total, plan.tiling.rows))
         code.capacity = self._tiled_points + plan.most_centres
         code.scratch = private + plan.tile_bytes
-        shared, tiles = self._buffers(arena, plan.shared), self._buffers(private, plan.private[number])
-        grids = {name: Grid.at(shared[index], self._tiled_points) for name, index in plan.grids.items()}
+        grids: dict[str, Grid] = {}
+        shared = self._shared(arena, plan.shared, self._tiled_points, grids)
+        tiles = _buffers(private, plan.private[number], self._tiled_points)
         self._call = Call(code, plan.constants, points, output, total, category, shared, tiles, self._slices_of, grids)
         self._write_loops()
         code.finish(f"{self._symbol}_body")
@@ -63,8 +64,16 @@ class StageWriter:
         code.finish(self._symbol)
         return self._symbol
 
-    def _buffers(self, start: Pointer, placement: Placement) -> dict[Hashable, Pointer]:
-        return {key: start + (self._tiled_points * at.per_point + at.fixed) for key, at in placement.offsets.items()}
+    def _shared(
+        self, start: Pointer, placement: Placement, rows: Expr, grids: dict[str, Grid]
+    ) -> dict[Hashable, Pointer]:
+        """The buffers, and the grids among them. Before a region's cells are counted, its addresses are not used."""
+        found = _buffers(start, placement, rows)
+        grids |= {name: Grid.at(found[index], rows) for name, index in self._plan.grids.items() if index in found}
+        for name, region in placement.regions.items():
+            cells = self._code.let(round_up(grids[name].count(self._code), self._plan.tiling.rows))
+            found |= self._shared(found[name], region, cells, grids)
+        return found
 
     def _slicing(self, stage: Stage) -> tuple[Expr, Expr, Expr]:
         """A stage's rows in all, the rows in a slice, and the number of slices.
@@ -135,3 +144,7 @@ class StageWriter:
         )
         with code.when(tirx.Not(tirx.isnullptr(self._probe.base))):
             code.call_symbol(self._probe_symbol, self._probe, numbers[0], output.start, *numbers[1:], slots)
+
+
+def _buffers(start: Pointer, placement: Placement, rows: Expr) -> dict[Hashable, Pointer]:
+    return {key: start + (rows * at.per_point + at.fixed) for key, at in placement.offsets.items()}

@@ -1,7 +1,7 @@
 """Placing every buffer in the arena ahead of time. Buffers that are never alive together share memory."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -11,6 +11,7 @@ from poem_compile.ir.graph import (
     channels_of,
     rows_of,
 )
+from poem_compile.ir.operators import Cells
 from poem_compile.ir.rewriting import made_by
 from poem_compile.ir.types import CLOUD, INDEX
 from poem_kernels.builder import CACHE_LINE, Size
@@ -46,6 +47,9 @@ class Buffer:
 class Placement:
     offsets: dict[Hashable, Size]
     total: Size
+    # By the name of a grid over the points: the tables of its cells and of coarser ones, sized by its count of cells.
+    # They lie together in the buffer of that name, so that they fill and share caches as if that count were known.
+    regions: dict[str, "Placement"] = field(default_factory=dict)
 
 
 def element_of(value: ir.Value) -> str:
@@ -70,7 +74,15 @@ def place_shared(stages: list[Stage], stored: set[ir.Value], tiling: Tiling) -> 
             uses.setdefault(value, []).append(number)
     for value in (value for value in uses if made_by(value, "Cells")):
         uses[value].append(len(stages))  # it holds the number of its cells
-    return place({value: Buffer(_whole_size(value), min(at), max(at)) for value, at in uses.items()}, tiling.rows)
+    finest: dict[int | str, str] = {}
+    for node in (node for stage in stages for node in stage.nodes if node.op_type == "Cells"):
+        finest[Cells.of(node).cells] = finest.get(rows_of(node.outputs[0])[0], Cells.of(node).cells)
+    buffers: dict[str | None, dict[Hashable, Buffer]] = {}
+    for value, at in uses.items():
+        buffers.setdefault(finest.get(rows_of(value)[0]), {})[value] = Buffer(_whole_size(value), min(at), max(at))
+    regions = {name: place(inside, tiling.rows) for name, inside in buffers.items() if name}
+    whole = {name: Buffer(region.total, 0, len(stages)) for name, region in regions.items()}
+    return replace(place(buffers.get(None, {}) | whole, tiling.rows), regions=regions)
 
 
 def place_private(stage: Stage, stored: set[ir.Value], state_sizes: StateSizes) -> Placement:

@@ -165,6 +165,11 @@ def _latest(nodes: list[ir.Node], needs: dict[ir.Node, list[tuple[ir.Node, bool]
     for node in reversed(nodes):
         for need, barrier in needs[node]:
             level[need] = min(level[need], level[node] - barrier)
+    # What is stored in any case goes back to the stage that makes its operands, so that those need not be.
+    stored = {need for node in nodes for need, barrier in needs[node] if barrier}
+    for node in (node for node in nodes if node in stored):
+        if any(not barrier for _, barrier in needs[node]):
+            level[node] = max(level[need] + barrier for need, barrier in needs[node])
     return level
 
 

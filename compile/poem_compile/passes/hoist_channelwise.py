@@ -87,6 +87,8 @@ def _rows_before_concat(node: ir.Node, tape: Tape) -> ir.Value | None:
     """Group and pool each part alone. A part that only broadcasts is its own selection, maximum and mean."""
     if node.op_type not in ("Group", "Pool") or not (concat := made_by(inputs_of(node)[0], "Concat")):
         return None
+    if node.op_type == "Group" and made_by(inputs_of(node)[1], "Cells"):  # cells are fewer than their rows
+        return None
     whole = [rows_of(part) == rows_of(concat.outputs[0]) for part in inputs_of(concat)]
     if not all(whole) and node.op_type == "Pool" and Pool.of(node).how == "sum":
         return None

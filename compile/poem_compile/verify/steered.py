@@ -15,6 +15,7 @@ from poem_compile.frontend.arithmetic import QONNX
 from poem_compile.frontend.boundary import fixed_sizes, one_hot_depth
 from poem_compile.frontend.tensors import POINT_COUNT, Tensor
 from poem_compile.ir import graph as rows
+from poem_compile.ir.operators import Cells
 from poem_compile.verify.twin import open_session
 from poem_runtime.errors import PoemError
 
@@ -58,6 +59,9 @@ class SteeredModel:
         for value in sorted(visible, key=lambda value: imported.tensors[value].uses_each_channel_once, reverse=True):
             self._origins.setdefault(imported.tensors[value].value, value)
         self._steered = list(steered)
+        self._grids = {Cells.of(node).cells: node.outputs[0] for node in imported.graph if node.op_type == "Cells"}
+        self._cell_counts: dict[str, int] = {}
+        watched = [*watched, *self._grids.values()]
         self._read = list(dict.fromkeys(origin for value in watched for origin in self._needed_for(value)))
         self._results: dict[ir.Value, NDArray[Any]] = {}
         self._given: dict[ir.Value, Values] = {}
@@ -85,17 +89,27 @@ class SteeredModel:
 
     def run_freely(self, cloud: NDArray[np.float32]) -> NDArray[Any] | None:
         """The model's whole output with nothing steered, or None if it cannot take a cloud of this size."""
-        feeds = self._inputs(cloud, 0)
-        for value in self._steered:
-            feeds[f"{value.name}/known"] = np.zeros((), bool)
-            feeds[f"{value.name}/given"] = np.zeros((), self._dtype(value))
         try:
-            return np.asarray(self._session.run(None, feeds)[0])
+            return np.asarray(self._unsteered(cloud, 0)[0])
         except Exception:  # as above
             return None
 
+    def count_cells(self, cloud: NDArray[np.float32], category: int) -> None:
+        """Call it before `shape_of` and `run`, for each cloud."""
+        if self._grids:
+            results = dict(zip(self._read, self._unsteered(cloud, category)[1:], strict=True))
+            self._cell_counts = {name: int(results[self._origins[x]].max()) + 1 for name, x in self._grids.items()}
+
+    def _unsteered(self, cloud: NDArray[np.float32], category: int) -> list[NDArray[Any]]:
+        feeds = self._inputs(cloud, category)
+        for value in self._steered:
+            feeds[f"{value.name}/known"] = np.zeros((), bool)
+            feeds[f"{value.name}/given"] = np.zeros((), self._dtype(value))
+        return self._session.run(None, feeds)
+
     def shape_of(self, value: ir.Value, points: int) -> tuple[int, int, int]:
-        count, neighbours, *_ = (*(points if size == rows.POINTS else int(size) for size in rows.rows_of(value)), 1)
+        named = self._cell_counts | {rows.POINTS: points}
+        count, neighbours, *_ = (*(named[size] if isinstance(size, str) else size for size in rows.rows_of(value)), 1)
         return count, neighbours, rows.channels_of(value)
 
     def table(self, value: ir.Value) -> Values:
@@ -131,7 +145,8 @@ class SteeredModel:
             for factor in reversed(factors):
                 size = factor.size
                 if not isinstance(size, int):
-                    size = int(size.subs({symbol: 1 for symbol in size.free_symbols} | {POINT_COUNT: self._points}))
+                    named = {symbol: self._cell_counts.get(symbol.name, 1) for symbol in size.free_symbols}
+                    size = int(size.subs(named | {POINT_COUNT: self._points}))
                 steps = np.arange(size).reshape(-1, *[1] * (tensor.ndim - axis)) * strides.get(factor.role, 0)
                 before, after = positions.shape[:axis], positions.shape[axis + 1 :]
                 positions = (np.expand_dims(positions, axis) + steps).reshape(*before, -1, *after)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from poem_kernels.builder import CACHE_LINE, Builder, Pointer, Size
+from poem_kernels.builder import CACHE_LINE, Builder, Pointer, Register, Size
 from poem_kernels.layouts import Table
 from poem_kernels.movement import exact_vectors
 from poem_kernels.vectors import (
@@ -32,7 +32,7 @@ from poem_kernels.voxels.definitions import COLUMNS, FARTHEST_CELL, STENCIL
 _SPARE = 2 * CACHE_LINE  # after each array, for whole vectors
 _DIGIT_BITS = 11  # the counters then fit the first cache, beside a line for each of those in use
 _RUN_LANES = 8  # a scanner leaves about five points in a row in one cell
-_WINDOW = 4  # keys compared at once: more than the three cells that a column can give
+_WINDOW = 8  # keys compared at once: enough to pass a few cells and then find the three that a column can give
 _LISTS_AT_ONCE = 32
 _LIST_BYTES = 4 * 64
 _LARGEST_KEY = (1 << 63) - 1
@@ -210,9 +210,13 @@ def grid_neighbours(code: Builder, grid: Grid, output: Table, first: Expr, rows:
     leading = code.load("int64", grid.keys + 8 * first)
     cursors = [code.register(_first_at_least(code, grid, code.let(leading + step - 1))) for step in steps]
 
-    def count_below(position: Expr, bound: Expr) -> Expr:
-        below = code.load(keys, grid.keys + 8 * position) < splat(bound, _WINDOW)
-        return code.let(cast(code.index, popcount(cast("uint32", code.schedule.pack(code, [below])))))
+    def advance(cursor: Register, lowest: Expr) -> tuple[Expr, Expr]:
+        """Pass the window's keys below a column. Returns how many are below its end, and how many lie in it."""
+        window = code.load(keys, grid.keys + 8 * cursor.get())
+        masks = (code.schedule.pack(code, [window < splat(bound, _WINDOW)]) for bound in (lowest, lowest + 3))
+        passed, reached = (code.let(cast(code.index, popcount(cast("uint32", mask)))) for mask in masks)
+        cursor.add(passed)
+        return reached, reached - passed
 
     for top in code.range(rows, _LISTS_AT_ONCE):
         length = code.let(smaller(rows - top, _LISTS_AT_ONCE))
@@ -226,13 +230,12 @@ def grid_neighbours(code: Builder, grid: Grid, output: Table, first: Expr, rows:
                 listed = code.let(listed + cast(code.index, is_there))
             for step, cursor in zip(steps, cursors, strict=True):
                 lowest = code.let(key + step - 1)
-                passed = code.register(count_below(cursor.get(), lowest))
-                cursor.add(passed.get())
-                with code.repeat_while(tirx.EQ(passed.live(), code.expression(_WINDOW))):
-                    passed.set(count_below(cursor.get(), lowest))
-                    cursor.add(passed.get())
-                code.store(found + 4 * listed, lane_numbers(cursor.get(), _WINDOW))
-                listed = code.let(listed + count_below(cursor.get(), lowest + 3))
+                reached, inside = map(code.register, advance(cursor, lowest))
+                with code.repeat_while(tirx.EQ(reached.live(), code.expression(_WINDOW))):
+                    for register, value in zip((reached, inside), advance(cursor, lowest), strict=True):
+                        register.set(value)
+                code.store(found + 4 * listed, lane_numbers(cursor.get(), 4))
+                listed = code.let(listed + inside.get())
             for place in range(0, min(output.channels, len(STENCIL)), _RUN_LANES):
                 code.store(found + 4 * (listed + place), splat(cast("int32", cell), _RUN_LANES))
         # Copied later, since a load that spans several fresh stores has to wait for them.

@@ -65,12 +65,12 @@ def _read_callers_points(node: ir.Node, tape: Tape) -> ir.Value | None:
     """These kernels read nothing past a row's end, so they need no padded copy of the points."""
     if node.op_type == "Columns" and (load := made_by(inputs_of(node)[0], "Load")):
         return tape.like(node, inputs_of(load))
-    if node.op_type in ("Cells", "GridNeighbours", "CellPool"):
+    if node.op_type in ("Cells", "GridNeighbours", "CellPool", "LocalShape"):
         source, *others = inputs_of(node)
         take = made_by(source, "Take") if node.op_type != "CellPool" else None
         if take and Take.of(take).channels[:3].tolist() == [0, 1, 2]:
             return tape.like(node, [*inputs_of(take), *others])
-        load = made_by(source, "Load")
+        load = made_by(source, "Load") if node.op_type != "LocalShape" else None
         return tape.like(node, [*inputs_of(load), *others]) if load else None
     group = made_by(inputs_of(node)[0], "Group") if node.op_type == "Copy" else None
     if group and (load := made_by(inputs_of(group)[0], "Load")):
