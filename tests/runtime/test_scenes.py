@@ -11,7 +11,7 @@ from poem_runtime.clouds import Cloud
 from poem_runtime.execution import scenes
 from poem_runtime.execution.predict import Predictor
 from poem_runtime.format.description import UP_AXES, Description, Scene
-from poem_runtime.tiling import Grid, spill, tiles, tiles_of
+from poem_runtime.tiling import Grid, spill, tiles_of
 from scene_files import CORNER, by_intensity, linear_model, neighbourly, scene_description, town
 
 
@@ -53,7 +53,7 @@ def tiled_predictor(most, forward=neighbourly):
 
 @pytest.mark.parametrize("order", ["shuffled", "by x", "wide keys"])
 def test_tiles_leave_no_seams(monkeypatch, order):
-    monkeypatch.setattr(tiles, "RUN_POINTS", 3000)
+    monkeypatch.setattr(spill, "RUN_POINTS", 3000)
     monkeypatch.setattr(scenes, "POINTS_AT_ONCE", 1000)
     monkeypatch.setattr(spill, "FEW_SQUARES", 0 if order == "wide keys" else spill.FEW_SQUARES)
     points, _ = town(20_000, 120)
@@ -90,7 +90,7 @@ def test_a_square_too_dense_for_one_tile_is_shared_among_several():
     points, _ = town(5000, 14)
     records = np.rec.fromarrays([*points.T, np.arange(5000)], names="x,y,z,row").view(np.ndarray)
     grid = Grid(scene_description().scene, (("x", 1), ("y", 1)), 700)
-    found = list(tiles_of(np.array_split(records, 7), grid))
+    found = [tile._replace(records=tile.records.copy()) for tile in tiles_of(np.array_split(records, 7), grid)]
     assert max(len(tile.records) for tile in found) <= 700
     assert sorted(np.concatenate([tile.records["row"][tile.core] for tile in found])) == list(range(5000))
 
@@ -102,6 +102,11 @@ def test_channels_that_a_scan_lacks():
     assert not load(by_intensity("sensor")).predict(cloud.points).labels.any()
     with pytest.raises(PoemError, match="needs intensity"):
         load(by_intensity()).predict(cloud.points)
+
+
+def test_a_large_scan_of_missing_returns_is_refused():
+    with pytest.raises(PoemError, match="all 3,000 points are missing"):
+        tiled_predictor(1000).predict(np.zeros((3000, 3)))
 
 
 def test_a_sensor_model_refuses_a_map():

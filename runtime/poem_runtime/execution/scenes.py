@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -99,16 +99,10 @@ class Coverer:
             raise nothing_usable(len(table), self.scene) from None
 
     def _table_blocks(self, table: np.ndarray) -> Iterator[np.ndarray]:
-        """Missing returns stay in, at the origin, where `at_once` leaves them out."""
         for first in range(0, len(table), POINTS_AT_ONCE):
             part = table[first : first + POINTS_AT_ONCE]
             if not part.dtype.names:
-                cloud = Cloud(part[:, :3].astype(np.float64), extra=part[:, 3:])
-                part = records_of(cloud, self.steps, self.scene, self.width, first)
-            part = part.copy()
-            missing = ~np.isfinite(part["x"] + part["y"] + part["z"])
-            for axis in AXES:
-                part[axis][missing] = 0
+                part = records_of(Cloud(part[:, :3], extra=part[:, 3:]), self.steps, self.scene, self.width, first)
             yield part
 
     def _streamed(self, blocks: Iterator[np.ndarray], up: str | None, title: str | None, folder: Folder) -> Covered:
@@ -142,7 +136,7 @@ class Coverer:
                 yield block
 
         tiles = tiles_of(counted(), self.grid(up), folder)
-        first = [next(tiles)]  # by now every block has been read
+        first = list(islice(tiles, 1))  # by now every block has been read
         every = chain(_drained(first), tiles)
         bar = shown(every, title and f"labelling {title}", points, "points", lambda tile: int(tile.core.sum()))
         return self._gathered(bar, up, rows, points)

@@ -1,13 +1,15 @@
 """Points in a temporary file: in runs, each sorted by the square that a point lies in."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
 import numpy as np
 
+from poem_runtime.clouds.cloud import ROWS_IN_CACHE
 from poem_runtime.preparation.rules import FARTHEST_CELL
 
+RUN_POINTS = 1 << 19
 FEW_SQUARES = 1 << 16  # NumPy sorts 16-bit keys in linear time
 SQUARES = np.dtype([("key", np.int64), ("end", np.int64)])  # a run's squares, and how many points lie up to each's end
 
@@ -33,9 +35,25 @@ class Spill:
     def __init__(self, file: BinaryIO, record: np.dtype) -> None:
         self._file, self.record = file, record
         self._runs: list[_Run] = []
+        self._buffer = np.empty(0, np.uint8)
+        room = RUN_POINTS + ROWS_IN_CACHE
+        self._waiting, self._places, self._count = np.empty(room, record), np.empty((2, room), np.int32), 0
 
-    def add_run(self, records: np.ndarray, columns: np.ndarray, rows: np.ndarray) -> None:
+    def add(self, fields: Mapping[str, np.ndarray], squares: Sequence[np.ndarray]) -> None:
+        """At most ROWS_IN_CACHE points, with their columns and rows."""
+        places = slice(self._count, self._count + len(squares[0]))
+        for name, values in fields.items():
+            self._waiting[name][places] = values
+        self._places[0, places], self._places[1, places] = squares
+        self._count = places.stop
+        if self._count >= RUN_POINTS:
+            self.end_run()
+
+    def end_run(self) -> None:
         """The points of a square stay in their order."""
+        if not self._count:
+            return
+        records, (columns, rows), self._count = opaque(self._waiting), self._places[:, : self._count], 0
         left, bottom = int(columns.min()), int(rows.min())
         width, height = int(columns.max()) - left + 1, int(rows.max()) - bottom + 1
         if width * height <= FEW_SQUARES:
@@ -48,7 +66,9 @@ class Spill:
             order = np.argsort(every, kind="stable")
             ends = np.append(np.flatnonzero(np.diff(every[order])) + 1, len(order))
             keys = every[order[ends - 1]]
-        self._runs.append(_Run(self.append(opaque(records).take(order)), len(records), len(keys)))
+        self._runs.append(_Run(self._file.seek(0, 2), len(order), len(keys)))
+        for first in range(0, len(order), ROWS_IN_CACHE):
+            self.append(records.take(order[first : first + ROWS_IN_CACHE]))
         self.append(np.rec.fromarrays([keys, ends], SQUARES))
 
     def append(self, array: np.ndarray) -> int:
@@ -88,8 +108,12 @@ class Spill:
         return np.concatenate(owners), np.concatenate(offsets)
 
     def read(self, starts: np.ndarray, ends: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
-        """The records between pairs of offsets, as one array."""
-        content = np.empty(int((ends - starts).sum()), np.uint8)
+        """The records between pairs of offsets, as one array that the next read overwrites."""
+        size = int((ends - starts).sum())
+        # New memory costs more than the reading does.
+        if size > len(self._buffer):
+            self._buffer = np.empty(2 * size, np.uint8)
+        content = self._buffer[:size]
         view, filled = content.data, 0
         for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
             self._file.seek(start)
@@ -99,7 +123,7 @@ class Spill:
     def _squares(self) -> Iterator[tuple[_Run, np.ndarray]]:
         for run in self._runs:
             start = np.array([run.start + run.points * self.record.itemsize])
-            yield run, self.read(start, start + run.squares * SQUARES.itemsize, SQUARES)
+            yield run, self.read(start, start + run.squares * SQUARES.itemsize, SQUARES).copy()
 
 
 def opaque(records: np.ndarray) -> np.ndarray:

@@ -3,51 +3,26 @@
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from math import ceil
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from poem_runtime.clouds.cloud import ROWS_IN_CACHE
 from poem_runtime.errors import PoemError
-from poem_runtime.format.description import Scene
 from poem_runtime.preparation import rules
-from poem_runtime.preparation.scenes import cell_of, snapped
+from poem_runtime.tiling.grid import Grid
 from poem_runtime.tiling.planning import Rectangle, rectangles
-from poem_runtime.tiling.spill import Spill, concatenated, key_of, opaque, square_of
-
-RUN_POINTS = 1 << 19
-
-
-@dataclass(frozen=True)
-class Grid:
-    """The squares that tiles are made of. A ring of one square around a tile covers the network's reach."""
-
-    scene: Scene
-    axes: tuple[tuple[str, float], ...]  # for x and y, a record's field and its sign
-    most_points: int  # in a tile, with its ring
-
-    @property
-    def ring(self) -> int:
-        return int(self.scene.reach > 0)
-
-    @property
-    def side(self) -> float:
-        return self.scene.grid * max(ceil(self.scene.reach / self.scene.grid), 1)
-
-    def squares(self, records: np.ndarray) -> list[np.ndarray]:
-        """Each point's column and row."""
-        places = (records[name] * np.float64(sign) for name, sign in self.axes)
-        return [cell_of(snapped(place), self.side).astype(np.int32) for place in places]
+from poem_runtime.tiling.spill import Spill, key_of, opaque, square_of
 
 
 class Tile(NamedTuple):
-    records: np.ndarray
+    records: np.ndarray  # a map's are moved by a multiple of the grid. The next tile overwrites them
     core: np.ndarray  # a mask of the records whose labels count. Each point is in the core of just one tile
 
 
 def tiles_of(blocks: Iterable[np.ndarray], grid: Grid, folder: str | os.PathLike[str] | None = None) -> Iterator[Tile]:
-    """Blocks are records of one type, with finite coordinates. The temporary file, in `folder`, holds them once."""
+    """Blocks are records of one type. Missing returns are in no tile. The temporary file is in `folder`."""
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
             if spill := _filled(file, blocks, grid):
@@ -57,22 +32,16 @@ def tiles_of(blocks: Iterable[np.ndarray], grid: Grid, folder: str | os.PathLike
         raise PoemError(f"cannot keep the tiles in {where}: {error.strerror or error}") from error
 
 
-def _filled(file: object, blocks: Iterable[np.ndarray], grid: Grid) -> Spill | None:
-    spill: Spill | None = None
-    waiting: list[list[np.ndarray]] = []
-
-    def write(spill: Spill) -> None:
-        records, columns, rows = map(list, zip(*waiting, strict=True))
-        waiting.clear()
-        spill.add_run(concatenated(records), np.concatenate(columns), np.concatenate(rows))
-
+def _filled(file: BinaryIO, blocks: Iterable[np.ndarray], grid: Grid) -> Spill | None:
+    spill = None
     for block in filter(len, blocks):
-        spill = spill or Spill(file, block.dtype)  # type: ignore[arg-type]
-        waiting.append([block, *grid.squares(block)])
-        if sum(len(records) for records, *_ in waiting) >= RUN_POINTS:
-            write(spill)
-    if spill and waiting:
-        write(spill)
+        for first in range(0, len(block), ROWS_IN_CACHE):
+            fields, squares = grid.fields(block[first : first + ROWS_IN_CACHE])
+            if len(squares[0]):
+                spill = spill or Spill(file, grid.stored_type(block.dtype))
+                spill.add(fields, squares)
+    if spill:
+        spill.end_run()
     return spill
 
 
@@ -90,7 +59,7 @@ def _tiles(spill: Spill, grid: Grid) -> Iterator[Tile]:
             is_core = np.tile([False, True, False], len(stretches))
             core = np.repeat(is_core, np.diff(stretches).ravel() // spill.record.itemsize)
             if core.any():
-                yield Tile(spill.read(stretches[:, 0], stretches[:, -1]), core)
+                yield Tile(grid.restored(spill.read(stretches[:, 0], stretches[:, -1]), rectangle.low), core)
 
 
 def _bounds(rectangle: Rectangle, ring: int) -> np.ndarray:
