@@ -14,7 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from poem_kernels.voxels.definitions import (
+from poem_models.eager import support
+from poem_models.geometry import check_index, group, onnx_node
+from poem_models.geometry_onnx import DOMAIN, VERSION
+from poem_runtime.errors import PoemError
+from poem_runtime.preparation.voxels import (
     FARTHEST_CELL,
     KEY_STRIDES,
     SHAPE_FEATURES,
@@ -22,10 +26,6 @@ from poem_kernels.voxels.definitions import (
     cells_per_unit,
     shape_features,
 )
-from poem_models.eager import support
-from poem_models.geometry import check_index, group, onnx_node
-from poem_models.geometry_onnx import DOMAIN, VERSION
-from poem_runtime.errors import PoemError
 
 __all__ = [
     "SHAPE_FEATURES",

@@ -1,6 +1,6 @@
 """The bodies of the voxel operators in standard ONNX. `geometry_onnx` gives them their constants and adds them."""
 
-from poem_kernels.voxels.definitions import FARTHEST_CELL, KEY_STRIDES, STENCIL, Term, shape_features
+from poem_runtime.preparation.voxels import FARTHEST_CELL, KEY_STRIDES, STENCIL, Term, shape_features
 
 _KEY_STEPS = [sum(step * stride for step, stride in zip(place, KEY_STRIDES, strict=True)) for place in STENCIL]
 

@@ -27,7 +27,7 @@ from poem_kernels.vectors import (
     splat,
     vector,
 )
-from poem_kernels.voxels.definitions import COLUMNS, FARTHEST_CELL, STENCIL
+from poem_runtime.preparation.voxels import COLUMNS, FARTHEST_CELL, STENCIL
 
 _SPARE = 2 * CACHE_LINE  # after each array, for whole vectors
 _DIGIT_BITS = 11  # the counters then fit the first cache, beside a line for each of those in use

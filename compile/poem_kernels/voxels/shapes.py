@@ -16,7 +16,7 @@ from poem_kernels.vectors import (
     smaller,
     vector,
 )
-from poem_kernels.voxels.definitions import Term, shape_features
+from poem_runtime.preparation.voxels import Term, shape_features
 
 _SQUARE = 4
 _PRODUCTS = ((0, 0), (1, 1), (2, 2), (0, 1), (0, 2), (1, 2))

@@ -12,11 +12,11 @@ from poem_kernels.calling import pointer, run
 from poem_kernels.layouts import Table
 from poem_kernels.vectors import Expr, fence, like, round_up, vector
 from poem_kernels.voxels import grid as grids
-from poem_kernels.voxels.definitions import SHAPE_FEATURES
 from poem_kernels.voxels.grid import GRID_SIZE, Grid
 from poem_kernels.voxels.pooling import members_of, pool_cells, strips
 from poem_kernels.voxels.shapes import local_shape
 from poem_models.eager.calling import spread
+from poem_runtime.preparation.voxels import SHAPE_FEATURES
 
 
 class Sorted(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 
 from poem_compile.ir.operators.base import Array, Extent, Operator
 from poem_compile.ir.types import CLOUD, INDEX, REAL, Rows, Type, require, require_elements
-from poem_kernels.voxels.definitions import FARTHEST_CELL, KEY_STRIDES, SHAPE_FEATURES, STENCIL, shape_features
+from poem_runtime.preparation.voxels import FARTHEST_CELL, KEY_STRIDES, SHAPE_FEATURES, STENCIL, shape_features
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""What the voxel operators mean, where PyTorch, ONNX and the kernels must agree. It needs no TVM."""
+"""What the voxel operators mean, where PyTorch, ONNX, the row graph and the kernels must agree."""
 
 import math
 from collections.abc import Callable, Sequence
