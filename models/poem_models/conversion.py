@@ -38,7 +38,7 @@ class ConvertedLinear(BinaryLinear):
         y = super().forward(*parts)
         if self.shortcut:
             y = y + _resized(concatenate(parts), y.shape[-1])
-        return y if self.axis == -1 else y.movedim(-1, self.axis)
+        return y if self.axis == -1 else y.movedim(-1, self.axis).contiguous()  # the caller may `view` it
 
 
 def _resized(x: Tensor, width: int) -> Tensor:

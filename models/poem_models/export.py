@@ -80,7 +80,7 @@ class _NoRandomNumbers(TorchDispatchMode):
         if func.overloadpacket.__name__.startswith(_RANDOM) and (kwargs or {}).get("generator") is None:
             raise _Uncompilable(
                 f"the module draws random numbers in eval mode, at {current_line()}; "
-                "to sample points, call poem_models.geometry.farthest_points there"
+                "to sample points there, call poem_models.geometry.farthest_points; to a dropout, pass self.training"
             )
         return func(*args, **(kwargs or {}))
 
@@ -88,7 +88,7 @@ class _NoRandomNumbers(TorchDispatchMode):
 @contextmanager
 def _refusing_sampling_code(module: nn.Module) -> Iterator[None]:
     """While the module is tried, refuse a call of code that would take minutes to export and then not compile."""
-    uses = [(use, use.function) for use in uses_in(module) if REPLACEMENTS[use.name].needed or use.is_extension]
+    uses = [(use, use.function) for use in uses_in(module) if use.blocks_compiling]
 
     def refusal(use: str, replacement: str) -> Callable[..., None]:
         def refuse(*arguments: Any, **keywords: Any) -> None:

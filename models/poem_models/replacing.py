@@ -79,6 +79,14 @@ class Use:
         owner = getattr(self.function, "__self__", None)
         return isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
 
+    @property
+    def blocks_compiling(self) -> bool:
+        """Whether it is the usual code for a step that the compiler cannot recognise, and so must be swapped."""
+        if self.is_extension:
+            return True
+        replacement = REPLACEMENTS[self.name]
+        return replacement.needed and not _calls_ours(self.function) and not _difference(self.function, replacement)
+
     def __str__(self) -> str:
         written = self.function.__self__.forward if self.is_extension else self.function
         code = getattr(inspect.unwrap(written), "__code__", None)
@@ -162,8 +170,16 @@ def uses_in(module: nn.Module) -> list[Use]:
     return sorted(uses.values(), key=str)
 
 
-def _is_ours(function: object) -> bool:
-    return str(getattr(function, "__module__", "")).startswith("poem_models.")
+def _is_ours(item: object) -> bool:
+    """Whether it is one of this package's functions or modules, or the name of one."""
+    name = item.__name__ if isinstance(item, ModuleType) else getattr(item, "__module__", item)
+    return isinstance(name, str) and name.partition(".")[0] == "poem_models"
+
+
+def _calls_ours(function: Any) -> bool:
+    function = inspect.unwrap(function)
+    names = _names_in(function.__code__) if isinstance(function, FunctionType) else ()
+    return any(_is_ours(function.__globals__.get(name, name)) for name in names)
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

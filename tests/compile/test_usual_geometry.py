@@ -105,6 +105,13 @@ def test_a_usual_network_needs_one_added_line(name, channels, fixed):
     np.testing.assert_allclose(run_imported(imported, points), expected.detach(), atol=1e-4)
 
 
+def test_an_average_pool_of_a_transposed_table():
+    """PyTorch restrides the result, and its exporter writes that as a gather by each cloud's number."""
+    model = poem_models.to_onnx(Written(lambda x: nn.functional.adaptive_avg_pool1d(x.mT, 1)))
+    assert "Range" in {node.op_type for node in model.graph.node}
+    assert operators(assert_matches(model, clouds((3, 20, 3)))) == ["Pool"]
+
+
 def test_a_refusal_names_the_users_line():
     class Attention(nn.Module):
         def forward(self, x):

@@ -58,6 +58,18 @@ def test_export_refuses_sampling_code_at_once_and_names_the_remedy():
         poem_models.to_onnx(Subsampled())
 
 
+def farthest_point_sample(cloud, count):
+    return geometry.farthest_points(cloud, count)
+
+
+def test_a_function_that_already_compiles_needs_no_swap():
+    class Sampled(nn.Module):
+        def forward(self, xyz):
+            return geometry.group(xyz, farthest_point_sample(xyz, 5)).amax(1)
+
+    assert "FarthestPoints" in {node.op_type for node in poem_models.to_onnx(Sampled()).graph.node}
+
+
 class OnlyOnCuda(torch.autograd.Function):
     @staticmethod
     def forward(context, *arguments):

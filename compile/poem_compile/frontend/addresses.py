@@ -31,7 +31,7 @@ from poem_compile.ir import graph as rows
 
 @dataclass(frozen=True)
 class Address:
-    """The cloud's number times `stride`, plus the index if there is one."""
+    """The cloud's number times `stride`, plus the index or, with none, the tensor's map of channels."""
 
     stride: Size
     index: ir.Value | None = None
@@ -63,7 +63,9 @@ def _stride_of(offsets: Operand, index: Tensor) -> Size | None:
         return None
     axis = next((axis for axis, factors in enumerate(index.outer) if _roles(factors) == ["batch"]), None)
     if (address := meaning_of(x, Address)) is not None:
-        lines_up = address.index is None and axis is not None and _roles(x.outer[axis]) == ["batch"]
+        lines_up = (
+            address.index is None and not x.channels.any() and axis is not None and _roles(x.outer[axis]) == ["batch"]
+        )
         return address.stride if lines_up else None
     if not x.is_constant:
         return None
@@ -98,6 +100,8 @@ def strided(build: GraphWriter, call: OnnxCall) -> Tensor | None:
     if address is None or address.index is not None or not isinstance(factor, np.ndarray) or factor.size != 1:
         return None
     assert isinstance(x, Tensor)
+    if x.channels.any():
+        return None
     return replace(with_rank(x, factor.ndim), value=build.deferred(Address(address.stride * simplified(factor.item()))))
 
 
@@ -107,6 +111,20 @@ def offset_index(build: GraphWriter, call: OnnxCall) -> Tensor | None:
     if not _is_index(index) or (stride := _stride_of(offsets, index)) is None:
         return None
     return replace(index, value=build.deferred(Address(stride, index.value))) if _has_batch(index) else index
+
+
+@idiom("Add")
+def offset_channels(build: GraphWriter, call: OnnxCall) -> Tensor | None:
+    """`as_strided`, which PyTorch's average pools use, is exported as a read of each cloud's own entries."""
+    x, offsets = sorted(call.inputs, key=lambda operand: isinstance(operand, np.ndarray))
+    address = meaning_of(x, Address)
+    if address is None or address.index is not None or not isinstance(offsets, np.ndarray) or offsets.dtype == object:
+        return None
+    assert isinstance(x, Tensor)
+    x = with_rank(x, offsets.ndim)
+    channels = x.channels + offsets
+    apart = all(size == 1 for factors, size in zip(x.outer, channels.shape, strict=True) if factors)
+    return replace(x, channels=channels) if apart else None
 
 
 @idiom("Concat")
@@ -148,7 +166,13 @@ def from_flat_table(build: GraphWriter, call: OnnxCall) -> Tensor | None:
 
 def _from_flat_table(build: GraphWriter, features: Tensor, axis: int, index: Tensor) -> Tensor | None:
     factors = features.outer[axis]
-    if (address := meaning_of(index, Address)) is not None and address.index is not None:
+    address = meaning_of(index, Address)
+    if address is not None and address.index is None:
+        own = features.ndim == 1 and _roles(factors) == ["batch"] and address.stride == features.channels.size
+        if features.is_deferred or not own or index.channels.min() < 0 or index.channels.max() >= address.stride:
+            return None
+        return replace(features, outer=index.outer, channels=features.channels[index.channels])
+    if address is not None and address.index is not None:
         fits, index = (
             _roles(factors) == ["batch", "rows"] and address.stride == factors[1].size,
             replace(index, value=address.index),
