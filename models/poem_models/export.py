@@ -115,7 +115,7 @@ def _exported(module: nn.Module, inputs: list[Tensor], any_count: bool) -> torch
     """None if the export was to take any point count, and cannot."""
     points = inputs[0]
     axis = 0 if points.ndim == 2 else 1 if points.shape[1] >= points.shape[2] else 2
-    sizes = [{0: "batch"} if points.ndim == 3 else {} for _ in inputs]
+    sizes = [{0: "batch"} if points.ndim == 3 and len(points) > 1 else {} for _ in inputs]
     sizes[0] |= {axis: "points"} if any_count else {}
     try:
         with _quietly():

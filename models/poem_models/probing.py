@@ -4,6 +4,7 @@ import copy
 import inspect
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from poem_models.networks.base import Network
 from poem_models.user_code import first_line
+from poem_models.voxels import OneScanAtATime
 from poem_runtime.errors import PoemError
 
 Example = Tensor | Sequence[Tensor]
@@ -87,7 +89,8 @@ def called_on(module: nn.Module, example: Example | None, count: int | None = No
     """
     like, name = next(module.parameters(), torch.empty(0)), type(module).__name__
     if example is None and isinstance(module, Network):
-        return module, _with_category(module, [_cloud(count or EXAMPLE_POINTS, module.spec.channels).to(like)])
+        points = _cloud(count or EXAMPLE_POINTS, module.spec.channels).to(like)
+        return module, _with_category(module, [points[:1] if module.takes_scans else points])
     counts = [count] if count else [EXAMPLE_POINTS, USUAL_POINTS]
     failures = []
     for points, *category in _guesses(module, counts) if example is None else [_given(module, example)]:
@@ -95,9 +98,7 @@ def called_on(module: nn.Module, example: Example | None, count: int | None = No
         try:
             if points.ndim == 2 and _takes_graphs(module):
                 return OneCloud(module, inputs[0]), inputs[:1]
-            with torch.no_grad():
-                module(*inputs)
-            return module, inputs
+            return module, _accepted(module, inputs)
         except CALL_ERRORS as error:
             failures.append(error)
     if example is not None:
@@ -106,6 +107,17 @@ def called_on(module: nn.Module, example: Example | None, count: int | None = No
         f"{name} takes neither (batch, points, channels) nor (batch, channels, points) "
         f"({first_line(failures[0])}); give an input as example="
     ) from failures[0]
+
+
+@torch.no_grad()
+def _accepted(module: nn.Module, inputs: list[Tensor]) -> list[Tensor]:
+    """The inputs once the module has taken them, or only their first cloud if it uses the voxel operators."""
+    if not (isinstance(module, Network) and module.takes_scans):
+        with suppress(OneScanAtATime):
+            module(*inputs)
+            return inputs
+    module(*(inputs := [x[:1] for x in inputs]))
+    return inputs
 
 
 def _given(module: nn.Module, example: Example) -> list[Tensor]:

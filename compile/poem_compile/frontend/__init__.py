@@ -21,6 +21,7 @@ from poem_compile.frontend import (  # noqa: F401 (importing a module enters its
     neighbours,
     normalisations,
     trigonometry,
+    voxels,
     windows,
 )
 from poem_compile.frontend.knowledge import EXACT_WHOLE

@@ -97,6 +97,8 @@ def output_of(build: GraphWriter, tensor: Tensor, given: Layout) -> tuple[ir.Val
         raise Unsupported("the output is a constant or the input itself, so there is nothing to compile")
     if tensor.value.dtype == rows.INDEX:
         raise Unsupported("the output is an index; apply Group to it")
+    if isinstance(kind := rows.rows_of(tensor.value)[0], str) and kind != rows.POINTS:
+        raise Unsupported("the output has a row for each cell; spread it back to the points, or pool it")
     roles = [[factor.role for factor in factors] for factors in tensor.outer]
     axes = list(zip(roles, tensor.channels.shape, strict=True))
     batch: Literal["axis", "merged", "none"] = "none"

@@ -10,6 +10,7 @@ from poem_compile.frontend.tensors import Kind, Unsupported
 
 TRUTHS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "IsNaN", "IsInf")
 POSITIONS = ("ArgMax", "ArgMin", "Shape", "Size", "FarthestPoints", "FarthestOfFirst", "BallQuery", "Nearest")
+POSITIONS += ("Cells", "CellCount", "GridNeighbours")
 TYPED_BY_INPUT = {"Where": 1, "CastLike": 1, "OneHot": 2, "DequantizeLinear": 1}
 # On whole numbers, these can leave the range that float32 or the type itself holds, or need their operands exact.
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Mod", "Neg", "Abs", "Pow", "MatMul", "Einsum", "CumSum", "ScatterElements")

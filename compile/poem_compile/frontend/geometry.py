@@ -20,11 +20,12 @@ from poem_compile.frontend.tensors import (
 )
 from poem_compile.frontend.writer import GraphWriter
 from poem_compile.ir import graph as rows
+from poem_compile.ir.operators import Cells, GridNeighbours
 
 DOMAIN = "poem"
 
 
-def _table(build: GraphWriter, call: OnnxCall, position: int) -> Tensor:
+def table_at(build: GraphWriter, call: OnnxCall, position: int) -> Tensor:
     x = call.tensor(position)
     roles = [[factor.role for factor in factors] for factors in x.outer]
     if x.ndim != 3 or roles[1] != ["rows"] or x.channels.shape[:2] != (1, 1):
@@ -48,11 +49,11 @@ def searched(build: GraphWriter, op: str, reference: ir.Value, queries: ir.Value
 def searched_rows(index: ir.Value) -> rows.Rows | None:
     """The rows that an index selects from."""
     search = index.producer()
-    return (
-        None
-        if index.dtype != rows.INDEX or search is None or search.inputs[0] is None
-        else rows.rows_of(search.inputs[0])
-    )
+    if index.dtype != rows.INDEX or search is None or search.inputs[0] is None:
+        return None
+    operator = rows.operator_of(search)
+    grid = operator.grid if isinstance(operator, GridNeighbours) else operator
+    return (grid.cells,) if isinstance(grid, Cells) else rows.rows_of(search.inputs[0])
 
 
 def _search(build: GraphWriter, op: str, reference: Tensor, queries: Tensor, count: int, **given: Any) -> Tensor:
@@ -70,7 +71,7 @@ def _grouped(build: GraphWriter, features: Tensor, index: Tensor) -> Tensor:
 
 @handles("FarthestPoints", "FarthestOfFirst", domains=[DOMAIN])
 def farthest_points(build: GraphWriter, call: OnnxCall) -> Operand:
-    xyz, count = _table(build, call, 0), _count(call)
+    xyz, count = table_at(build, call, 0), _count(call)
     given = {"among": int(call.attribute("among"))} if call.node.op_type == "FarthestOfFirst" else {}
     if given.get("among", 0) < 0:
         raise Unsupported(f"it samples among the first {given['among']} points")
@@ -83,14 +84,14 @@ def farthest_points(build: GraphWriter, call: OnnxCall) -> Operand:
 def search(build: GraphWriter, call: OnnxCall) -> Operand:
     op = call.node.op_type
     given = {"radius": call.attribute("radius")} if op == "BallQuery" else {}
-    return _search(build, op, _table(build, call, 0), _table(build, call, 1), _count(call), **given)
+    return _search(build, op, table_at(build, call, 0), table_at(build, call, 1), _count(call), **given)
 
 
 @handles("Group", domains=[DOMAIN])
 def group(build: GraphWriter, call: OnnxCall) -> Operand:
-    features, index = _table(build, call, 0), call.tensor(1)
+    features, index = table_at(build, call, 0), call.tensor(1)
     if searched_rows(index.value) is None:
-        raise Unsupported("its index must come straight from FarthestPoints, BallQuery or Nearest")
+        raise Unsupported("its index must come straight from FarthestPoints, BallQuery, Nearest or a grid")
     if searched_rows(index.value) != rows.rows_of(features.value):
         raise Unsupported("its features and its index belong to different sets of points")
     return _grouped(build, features, index)
@@ -98,7 +99,7 @@ def group(build: GraphWriter, call: OnnxCall) -> Operand:
 
 @handles("Interpolate", domains=[DOMAIN])
 def interpolate(build: GraphWriter, call: OnnxCall) -> Operand:
-    fine, coarse, features = (_table(build, call, position) for position in range(3))
+    fine, coarse, features = (table_at(build, call, position) for position in range(3))
     build.source = ""  # no ONNX tensor holds the index
     index = _search(build, "Nearest", coarse, fine, 3)
     offsets = build.apply("Sub", _grouped(build, coarse, index), unsqueezed(fine, [2]))
@@ -110,7 +111,7 @@ def interpolate(build: GraphWriter, call: OnnxCall) -> Operand:
 
 @handles("DistanceField", domains=[DOMAIN])
 def distance_field(build: GraphWriter, call: OnnxCall) -> Operand:
-    xyz, offsets = _table(build, call, 0), np.ascontiguousarray(call.known(1, "offsets"), np.float32)
+    xyz, offsets = table_at(build, call, 0), np.ascontiguousarray(call.known(1, "offsets"), np.float32)
     if xyz.shape[2] != 3 or offsets.shape[1:] != (3,):
         raise Unsupported(f"its points and offsets must have 3 channels, but have shapes {xyz.shape}, {offsets.shape}")
     build.begin_layer()

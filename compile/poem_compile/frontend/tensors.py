@@ -48,6 +48,7 @@ class Deferred(ir.Value):
     def __init__(self, meaning: object, refusal: Unsupported, movable: bool) -> None:
         super().__init__(shape=ir.Shape([*rows.CLOUD, 1]), type=ir.TensorType(rows.REAL))
         self.meaning, self.refusal, self.movable = meaning, refusal, movable
+        self.readers: tuple[str, ...] = ()  # the operators whose handlers know what it is
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ class Walk:
         try:
             for value in (operand.value for operand in call.inputs if isinstance(operand, Tensor)):
                 if isinstance(value, Deferred) and node.op_type not in (
-                    MEASURES + MOVES if value.movable else MEASURES
+                    MEASURES + (MOVES if value.movable else value.readers)
                 ):
                     raise value.refusal
             if (handler := HANDLERS.get((node.domain, node.op_type))) is None:

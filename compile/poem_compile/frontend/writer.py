@@ -26,6 +26,7 @@ from poem_compile.frontend.tensors import (
     quotient,
 )
 from poem_compile.ir import graph as rows
+from poem_compile.ir.operators import Operator
 
 MOST_CATEGORIES = 1 << 16
 
@@ -38,6 +39,7 @@ class GraphWriter:
         self.refusal = Unsupported("")  # why the current node's handler refused it, while idioms are tried
         self.categories: int | None = None  # how many the graph can take, where it shows that
         self.implied_points: int | None = None  # the span of a window that slides over any number of points
+        self.grids: dict[tuple[ir.Value, tuple[float, ...]], ir.Value] = {}  # each Cells, by its rows and scales
         self._bounds = {category: Bounds(0, MOST_CATEGORIES - 1, True) for category in inputs[1:]}
         self.signs = SignRecogniser(self._emit_elementwise)
         self._nodes: list[ir.Node] = []
@@ -58,9 +60,15 @@ class GraphWriter:
             raise Unsupported("it computes with the indices of a neighbour search, which may only select rows")
         given |= {"source": self.source} if op == "Sign" or dtype == rows.INDEX else {}
         given |= {"count": shape[-1]} if dtype == rows.INDEX else {}
-        node = rows.make(op, inputs, shape, width, self.name, dtype, **given)
+        return self._append(rows.make(op, inputs, shape, width, self.name, dtype, **given))
+
+    def add(self, operator: Operator, inputs: Sequence[ir.Value]) -> ir.Value:
+        """`emit` for an operator's record. It raises GraphError for operands that do not fit."""
+        return self._append(rows.node_of(operator, inputs, self.name))
+
+    def _append(self, node: ir.Node) -> ir.Value:
         self._nodes.append(node)
-        self._bounds[node.outputs[0]] = bounds_of_node(node, [self.bounds(value) for value in inputs])
+        self._bounds[node.outputs[0]] = bounds_of_node(node, [self.bounds(value) for value in rows.inputs_of(node)])
         return node.outputs[0]
 
     def bounds(self, value: ir.Value) -> Bounds:
