@@ -36,7 +36,7 @@ def evaluate_scenes(predictor: Predictor, survey: Survey, split: str | None, up:
         known = zip(description.labels, predictor.coverer.scene.codes, strict=True)
         listed = ", ".join(f"{code} ({name})" for name, code in known)[:200]
         raise PoemError(f"no point has one of the model's class codes: {listed}")
-    scores = {"accuracy": float(counts.trace() / counts.sum()), "miou": _mean_iou(counts)}
+    scores = {"accuracy": int(counts.trace()) / int(counts.sum()), "miou": _mean_iou(counts)}
     scores |= {"instance_miou": float(np.mean([scan["miou"] for scan in each])), "unknown": unknown / len(scans)}
     facts = {"count": len(scans), "split": split, "points": description.preprocessing.points}
     facts |= {"scan_points": points, "ignored": points - int(counts.sum())}

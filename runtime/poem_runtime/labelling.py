@@ -49,8 +49,10 @@ def label_files(
     """
     description, place = model.predictor.description, None if out is None else Path(out)
     to_folder = place is not None and not kind_of(place)
-    files, remarks = _gather([paths] if isinstance(paths, str | os.PathLike) else paths, place if to_folder else None)
-    outputs = Outputs(place, files, description.scene is not None, format)
+    files, places, remarks = _gather(
+        [paths] if isinstance(paths, str | os.PathLike) else paths, place if to_folder else None
+    )
+    outputs = Outputs(place, files, places, description.scene is not None, format)
     if objects:
         model.predictor.check_objects(objects.predictor if isinstance(objects, Model) else None)
     in_blocks = description.scene is not None and not objects and category is None
@@ -114,7 +116,7 @@ def _to_write(result: Labelled, cloud: Cloud, up: str | None) -> writing.Labelle
         len(cloud),
         cloud.per_row(labels, NO_LABEL),
         description.labels,
-        description.scene and description.scene.codes,
+        description.scene.codes if description.scene else None,
         Path(source.file) if source.frame is None else None,
         up or cloud.up or description.preprocessing.scan_up,
         None if prediction.members is None else cloud.per_row(prediction.members),
@@ -122,8 +124,8 @@ def _to_write(result: Labelled, cloud: Cloud, up: str | None) -> writing.Labelle
     )
 
 
-def _gather(paths: Iterable[FileName], results: Path | None) -> tuple[dict[str, Path], list[Result]]:
-    """The files and recordings to read, each with its place among them, and what there is to say about the folders.
+def _gather(paths: Iterable[FileName], results: Path | None) -> tuple[list[str], dict[str, Path], list[Result]]:
+    """The files and recordings to read, the place of each among them, and what there is to say about the folders.
 
     A folder of `results` inside one of those is not read.
     """
@@ -146,7 +148,7 @@ def _gather(paths: Iterable[FileName], results: Path | None) -> tuple[dict[str, 
         if not any(is_known.values()):
             remarks.append(Failure(Source(name), f"{name}: the folder holds no cloud files"))
     root = os.path.commonpath(roots) if roots else ""
-    return {file: Path(os.path.relpath(file, root)) for file in files}, remarks
+    return files, {file: Path(os.path.relpath(file, root)) for file in files}, remarks
 
 
 def _listing(files: list[Path]) -> str:

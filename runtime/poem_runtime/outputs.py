@@ -24,12 +24,14 @@ class _NothingLabelled(Exception):
 
 
 class Outputs:
-    def __init__(self, path: Path | None, files: Mapping[str, Path], is_scene: bool, suffix: str | None) -> None:
+    def __init__(
+        self, path: Path | None, files: list[str], places: Mapping[str, Path], is_scene: bool, suffix: str | None
+    ) -> None:
         """Refuses now what could not be written after the work.
 
-        `files` has each file's place among the inputs, which a scene model keeps. `suffix` is for a folder's files.
+        A scene model's results keep the files' `places` in a folder. `suffix` is for the files there.
         """
-        self._path, self._files, self._is_scene = path, files, is_scene
+        self._path, self._places, self._is_scene = path, places, is_scene
         self._suffix = "" if path is None else kind_of(path)
         self._inner_suffix = suffix and f".{suffix.lower().lstrip('.')}"
         recordings = {file for file in files if is_recording(Path(file))}
@@ -54,7 +56,7 @@ class Outputs:
             return None
         if self._suffix:
             return self._path
-        own = self._files[source.file] if self._is_scene else Path(Path(os.path.abspath(source.file)).name)
+        own = self._places[source.file] if self._is_scene else Path(Path(os.path.abspath(source.file)).name)
         usual = SCENE_SUFFIXES.get(own.suffix.lower(), ".ply") if self._is_scene else ".ply"
         frame = "" if source.frame is None else f"_{source.frame:06}"
         return self._path / own.with_name(f"{own.stem}{frame}{self._inner_suffix or usual}")

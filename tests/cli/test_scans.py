@@ -21,7 +21,7 @@ from poem_runtime.execution import scenes
 from poem_runtime.results import Failure, Note, Written
 from poem_runtime.survey import workers
 from poem_runtime.writing.scan import USUAL_COLORS
-from scene_files import CORNER, by_intensity, las_file, neighbourly, scene_description, town
+from scene_files import CORNER, by_intensity, las_file, linear_model, neighbourly, scene_description, town
 
 CODES = np.array(scene_description().scene.codes)
 WKT = b'PROJCS["RGF93 v1 / Lambert-93"]\0\0\0'
@@ -250,3 +250,60 @@ def test_verify_and_bench_take_crops_of_scans(run, tmp_path, capsys):
     crops, _ = sample_clouds(by_intensity().manifest, "scans", 3)
     assert crops.shape == (3, 96, 6) and (np.ptp(crops[..., :2], axis=1) < 50).all() and crops[..., 3].max() == 5
     assert main(["bench", "scene.poem", "--data", "scans", "--runs", "1"]) == 0
+
+
+def geo_keys(**keys):
+    entries = [(1, 1, 0, len(keys)), *((int(key[1:]), 0, 1, value) for key, value in keys.items())]
+    return laspy.VLR("LASF_Projection", 34735, "", np.array(entries, "<u2").tobytes())
+
+
+def wkt(text):
+    return laspy.VLR("LASF_Projection", 2112, "", text.encode() + b"\0")
+
+
+US_FOOT, GEOGRAPHIC = 1200 / 3937, 'GEOGCS["NAD83",UNIT["degree",0.0174532925199433]]'
+IN_FEET = f'PROJCS["Texas North (ftUS)",{GEOGRAPHIC},UNIT["US survey foot",0.304800609601219]]'
+
+
+@pytest.mark.parametrize(
+    ("record", "units"),
+    [
+        (wkt(IN_FEET), (US_FOOT,) * 3),
+        (wkt(f'COMPD_CS["",{IN_FEET},VERT_CS["NAVD88",UNIT["metre",1]]]'), (US_FOOT, US_FOOT, 1)),
+        (
+            wkt('PROJCRS["",BASEGEOGCRS[""],AXIS["x",east,LENGTHUNIT["foot",0.3048]],ANGLEUNIT["degree",1]]'),
+            (0.3048,) * 3,
+        ),
+        (wkt(GEOGRAPHIC), (1, 1, 1)),
+        (geo_keys(k1024=1, k3076=9002), (0.3048,) * 3),
+        (geo_keys(k1024=1, k3072=26915, k4099=9003), (1, 1, US_FOOT)),
+    ],
+)
+def test_a_scan_in_feet_is_labelled_in_metres(tmp_path, record, units):
+    scan = laspy.read(las_file(tmp_path / "a.las", town(500)[0]))
+    (scan.evlrs if units[0] == US_FOOT else scan.vlrs).append(record)
+    scan.write(tmp_path / "a.las")
+    model, cloud = load(linear_model(scene_description())), read_cloud(tmp_path / "a.las")
+    assert cloud.units == units
+    assert_array_equal(next(label_files(model, tmp_path / "a.las")).labels, model.predict(cloud.points * units).labels)
+
+
+def test_a_scan_in_degrees_is_refused(run, tmp_path):
+    scan = laspy.read(las_file(tmp_path / "a.las", (town(500)[0] - CORNER) / [100, 100, 1] + [2, 48, 0]))
+    scan.vlrs.append(geo_keys(k1024=2))
+    scan.write("a.las")
+    assert "degrees, not lengths" in run("a.las", "-o", "b.las")[2]
+
+
+def test_real_files_keep_all_but_their_classes(shared, run):
+    for source in [
+        shared / "clouds/warsaw_small.las",
+        shared / "clouds/plane.laz",
+        *shared.glob("scenes/aerial/test/*a.laz"),
+    ]:
+        assert run(source, "-o", "b.laz")[0] == 0
+        before, after = laspy.read(source), laspy.read("b.laz")
+        assert set(np.unique(after.classification)) <= set(CODES)
+        after.classification = before.classification
+        assert after.points.array.tobytes() == before.points.array.tobytes()
+        assert [r.record_data_bytes() for r in after.vlrs] == [r.record_data_bytes() for r in before.vlrs]

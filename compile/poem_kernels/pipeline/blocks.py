@@ -34,7 +34,7 @@ class Blocks:
         unsorted, rows = Array.per_point(code, "float64", width), Array.per_point(code, "int32")
         for row, values in usable_rows(call, width):
             bounds.add(*values[:2])
-            groups[count.get()], rows[count.get()] = numbering.number(square_key(code, *values[:2], side)), row
+            groups[count.get()], rows[count.get()] = numbering.number(square_key(code, values[0], values[1], side)), row
             for column, value in enumerate(values):
                 unsorted[count.get() * width + column] = value
             count.add(1)

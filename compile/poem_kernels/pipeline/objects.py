@@ -41,7 +41,7 @@ def group(call: Call) -> None:
             values = [column[row - first] for column in columns]
             for column, value in zip(xyz, values, strict=True):
                 column[item.get()] = value
-            key = square_key(code, *values[:2], rules.OBJECT_CELL)
+            key = square_key(code, values[0], values[1], rules.OBJECT_CELL)
             groups[item.get()] = squares.number(key + cast("uint64", call.labels[row]) * like(key, NEXT_LABEL))
             item.add(1)
             upcoming.set(rows.index(item.get()))
@@ -63,9 +63,9 @@ def group(call: Call) -> None:
         found |= {"confidence": [tirx.Div(total.get(), double(cast("int32", size)))]}
         found |= {"label": [call.labels[rows[members[0]]]], "points": [size]}
         for name, values in found.items():
-            kind, offset = BOX.fields[name][:2]  # type: ignore[index]
+            kind, start = BOX[name], (BOX.fields or {})[name][1]
             for position, value in enumerate(values):
-                Array(code, call.objects + (number * BOX.itemsize + offset), kind.base.name)[position] = value
+                Array(code, call.objects + (number * BOX.itemsize + start), kind.base.name)[position] = value
 
 
 def _countable_rows(call: Call, by_block: Array | None) -> tuple[Array, Array, Expr]:
@@ -154,10 +154,9 @@ def _box(call: Call, offsets: Sequence[Array], size: Expr, origin: Sequence[Expr
         top.update(tirx.Max, offsets[2][place])
 
     best = choice.get()
-    lows = [double(value) for value in (edges[0][best], edges[1][best], bottom.get())]
-    highs = [double(value) for value in (edges[2][best], edges[3][best], top.get())]
-    u, v, z = (code.let((low + high) * double(0.5)) for low, high in zip(lows, highs, strict=True))
-    along, across, height = (code.let(high - low) for low, high in zip(lows, highs, strict=True))
+    spans = (edges[0][best], edges[2][best]), (edges[1][best], edges[3][best]), (bottom.get(), top.get())
+    u, v, z = (code.let((double(first) + double(last)) * double(0.5)) for first, last in spans)
+    along, across, height = (code.let(double(last) - double(first)) for first, last in spans)
     cosine, sine = double(cosines[best]), double(sines[best])
     centre = (
         rounded_product(u, cosine) - rounded_product(v, sine),

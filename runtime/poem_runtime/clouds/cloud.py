@@ -22,6 +22,7 @@ FIELD_NAMES = {channel: [spelling.split() for spelling in spellings] for channel
 # CloudCompare puts "scalar_" before these. Where a file has several, the earliest here counts.
 CLASS_FIELDS = ("label", "labels", "class", "classification", "semantic", "semantic_label", "sem_class", "class_id")
 RETURN_FIELDS = (("return_number", "number_of_returns"), ("returnnumber", "numberofreturns"))
+METRES, DEGREES = (1.0, 1.0, 1.0), (0.0, 0.0, 1.0)
 PER_POINT = ("points", "normals", "colors", "intensity", "extra", "classes", "returns")
 
 
@@ -42,6 +43,7 @@ class Cloud:
     kept: np.ndarray | None = None  # bool, for each row of the file: whether it is in `points`. None if all are
     classes: np.ndarray | None = None  # (n,): the file's own class codes, in its own type
     returns: np.ndarray | None = None  # uint8 (n, 2): which return of its pulse a point is, and how many that had
+    units: tuple[float, float, float] = METRES  # the metres in one unit of x, y and z, where the file says; or DEGREES
 
     def __len__(self) -> int:
         return len(self.points)
@@ -54,6 +56,13 @@ class Cloud:
     def rows(self) -> int:
         """The rows of the file, with those that were left out."""
         return len(self) if self.kept is None else len(self.kept)
+
+    @property
+    def in_metres(self) -> np.ndarray:
+        """The points, for a model that knows real sizes."""
+        if self.units == DEGREES:
+            raise PoemError("x and y are degrees, not lengths; project the scan first, for example with PDAL")
+        return self.points if self.units == METRES else self.points * self.units
 
     def select(self, chosen: np.ndarray) -> "Cloud":
         """The points that a mask or indices choose, without faces or their places in the file."""

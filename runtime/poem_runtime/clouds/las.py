@@ -9,10 +9,10 @@ import laspy
 import numpy as np
 
 from poem_runtime.clouds.cloud import POINTS_AT_ONCE, Cloud, check_count, check_held, side_by_side, to_colors
+from poem_runtime.clouds.las_records import RECORD, units_of
 from poem_runtime.errors import PoemError
 
 SMALLEST_HEADER = 227
-RECORD_HEADER = 54
 UNCHUNKED_COMPRESSOR = 1
 
 
@@ -32,13 +32,19 @@ def read_las(path: Path) -> Cloud:
                 if held > len(array):
                     array.resize((capacity, *array.shape[1:]), refcheck=False)
                 array[rows] = columns[name]
-        return _cloud(arrays or {"points": np.empty((0, 3))}, withheld)
+        return _cloud(arrays or {"points": np.empty((0, 3))}, withheld, units(path, header))
 
 
 def las_blocks(path: Path) -> Iterator[Cloud]:
     with opened(path) as reader:
+        stated = units(path, reader.header)
         for block in records(reader):
-            yield _cloud(*_columns(block, reader.header))
+            yield _cloud(*_columns(block, reader.header), stated)
+
+
+def units(path: Path, header: laspy.LasHeader) -> tuple[float, float, float]:
+    with path.open("rb") as file:
+        return units_of(file, header)
 
 
 @contextmanager
@@ -81,7 +87,7 @@ def _check_offsets(path: Path, size: int) -> None:
     check_held(SMALLEST_HEADER, size, "bytes")
     first_point, records = struct.unpack_from("<II", start, 96)
     check_held(first_point, size, "bytes before the points")
-    check_held(records, (first_point - SMALLEST_HEADER) // RECORD_HEADER, "variable-length records")
+    check_held(records, (first_point - SMALLEST_HEADER) // RECORD.size, "variable-length records")
 
 
 def _check_compressor(header: laspy.LasHeader) -> None:
@@ -125,6 +131,6 @@ def _columns(block: laspy.ScaleAwarePointRecord, header: laspy.LasHeader) -> tup
     return columns | {"classes": np.array(block.classification)}, len(withheld)
 
 
-def _cloud(columns: dict[str, np.ndarray], withheld: int) -> Cloud:
+def _cloud(columns: dict[str, np.ndarray], withheld: int, units: tuple[float, float, float]) -> Cloud:
     as_bytes = {"colors": to_colors(list(columns["colors"].T))} if "colors" in columns else {}
-    return Cloud(**columns | as_bytes, up="z", withheld=withheld)  # type: ignore[arg-type]
+    return Cloud(**columns | as_bytes, up="z", withheld=withheld, units=units)  # type: ignore[arg-type]

@@ -156,7 +156,7 @@ class InProcess:
         cloud.raw_channels, cloud.find_objects = True, objects
         if table.dtype.fields:
             stored = [(offset, FIELD_TYPES.index(kind.name) + 1) for kind, offset, *_ in table.dtype.fields.values()]
-            fields = (structures.Field * width)(*stored[:width])
+            fields = (structures.Field * width)(*(structures.Field(*field) for field in stored[:width]))
             cloud.fields = ctypes.addressof(fields)
         labels = np.empty(count, INT32)
         borrowed = self._borrow(count, spare=count // 4)  # scans differ in size, and a new workspace is slow at first

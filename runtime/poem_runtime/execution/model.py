@@ -110,8 +110,8 @@ class Model:
             manifest.output_rows is None,
             manifest.answer,
             manifest.input_layout.channels_first,
-            own and own.predict,
-            own and own.cover,
+            own.predict if own else None,
+            own.cover if own else None,
             manifest.max_points,
         )
 

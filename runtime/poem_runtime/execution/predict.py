@@ -90,7 +90,10 @@ class Predictor:
         if classifier is None:
             return found
         steps, members = self.description.preprocessing, np.asarray(covered.members)
-        cloud = cloud if isinstance(cloud, Cloud) else cloud_of(as_table(table, self.width), steps)
+        if isinstance(cloud, Cloud):
+            cloud = replace(cloud, points=cloud.in_metres)
+        else:
+            cloud = cloud_of(as_table(table, self.width), steps)
         rows = np.flatnonzero(members >= 0)
         groups = np.split(rows[np.argsort(members[rows])], np.cumsum([one.points for one in found.objects]))
         for number, (one, own) in enumerate(zip(found.objects, groups, strict=False)):

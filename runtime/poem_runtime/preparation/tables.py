@@ -22,9 +22,12 @@ def surface_of(cloud: Cloud, count: int) -> Cloud:
 
 
 def table_of(cloud: Cloud, steps: Preprocessing, width: int | None = None, scene: Scene | None = None) -> np.ndarray:
-    """(points, width) numbers in the cloud's own units."""
-    channels = _channels_of(cloud, steps, width or steps.width, scene)
-    return np.column_stack([cloud.points, *channels]) if channels else cloud.points
+    """(points, width) numbers in the cloud's own units, but in metres for a scene."""
+    channels, points = (
+        _channels_of(cloud, steps, width or steps.width, scene),
+        cloud.in_metres if scene else cloud.points,
+    )
+    return np.column_stack([points, *channels]) if channels else points
 
 
 def records_of(cloud: Cloud, steps: Preprocessing, scene: Scene, width: int, first_row: int | None = 0) -> np.ndarray:
@@ -36,7 +39,7 @@ def records_of(cloud: Cloud, steps: Preprocessing, scene: Scene, width: int, fir
     kinds = [c.dtype if c.dtype.name in FIELD_TYPES and c.dtype.isnative else np.dtype(np.float32) for c in columns]
     channels = [(f"channel{at}", kind) for at, kind in enumerate(kinds)]
     records = np.empty(len(cloud), [*((axis, np.float64) for axis in AXES), *channels, ("row", np.uint32)])
-    for name, column in zip(records.dtype.names or (), [*cloud.points.T, *columns], strict=False):
+    for name, column in zip(records.dtype.names or (), [*cloud.in_metres.T, *columns], strict=False):
         records[name] = column
     if first_row is None:
         records["row"] = MAX_ROWS

@@ -110,10 +110,11 @@ def _bounds(file: str) -> Box | None:
     if Path(file).suffix.lower() not in (".las", ".laz"):
         return None
     with suppress(PoemError), explained(file, "LAS", "clouds"):
-        from poem_runtime.clouds.las import opened
+        from poem_runtime.clouds.las import opened, units
 
         with opened(Path(file)) as reader:
-            box = (*reader.header.mins[:2].tolist(), *reader.header.maxs[:2].tolist())
+            corners = np.array([reader.header.mins, reader.header.maxs]) * units(Path(file), reader.header)
+        box = tuple(corners[:, :2].ravel().tolist())
         return box if np.isfinite(box).all() else None
     return None
 

@@ -17,7 +17,9 @@ Task = Callable[[Model], Any]
 
 
 class Workers(Protocol):
-    count: int
+    @property
+    def count(self) -> int:
+        """How many tasks run at once."""
 
     def run(self, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
         """Each task's position and its result, or the exception that ended it, as they finish."""

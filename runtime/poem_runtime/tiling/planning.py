@@ -37,7 +37,8 @@ def rectangles(squares: np.ndarray, costs: np.ndarray, ring: int, budget: float,
 
 
 def _within(squares: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    return ((squares >= low[:, None]) & (squares <= high[:, None])).all(0)
+    columns, rows = squares
+    return (columns >= low[0]) & (columns <= high[0]) & (rows >= low[1]) & (rows <= high[1])
 
 
 def _cut(places: np.ndarray, costs: np.ndarray, share: float) -> int:

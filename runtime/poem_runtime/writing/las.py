@@ -4,7 +4,6 @@ laspy's writer would rebuild the header and each record that it knows, and refus
 """
 
 import struct
-from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,16 +13,22 @@ import numpy as np
 
 from poem_runtime import kinds
 from poem_runtime.clouds import las
-from poem_runtime.clouds.cloud import Cloud, check_held
-from poem_runtime.clouds.failures import explained
+from poem_runtime.clouds.cloud import Cloud
+from poem_runtime.clouds.failures import MALFORMED, explained
+from poem_runtime.clouds.las_records import (
+    EXTENDED_RECORDS,
+    HEADER_SIZE,
+    RECORD,
+    WAVEFORMS,
+    Record,
+    extended_records,
+    plain_records,
+)
 from poem_runtime.errors import PoemError
 from poem_runtime.writing.scan import LabelledScan
 
-# Offsets in the header.
-SOFTWARE, HEADER_SIZE, FIRST_POINT, POINT_FORMAT, WAVEFORMS, EXTENDED_RECORDS = 58, 94, 96, 104, 227, 235
+SOFTWARE, FIRST_POINT, POINT_FORMAT = 58, 96, 104  # offsets in the header
 COMPRESSED = 0x80
-RECORD = struct.Struct("<H16sHH32s")  # reserved, the owner, its number, the bytes that follow, and a description
-EXTENDED_RECORD = struct.Struct("<H16sHQ32s")
 LASZIP = b"laszip encoded", 22204
 # These describe how the source's points are stored, which is not how the copy's are.
 STORAGE_OWNERS = (LASZIP[0], b"copc")
@@ -34,10 +39,13 @@ BYTES_AT_ONCE = 1 << 22
 
 def write_las(file: BinaryIO, scan: LabelledScan, compress: bool = False) -> None:
     check_codes(scan.file, int(scan.code_table.max()))
-    if scan.file and _is_las(scan.file):
-        _copy(scan.file, file, scan, compress)
-    else:
+    if not (scan.file and _is_las(scan.file)):
         _create(file, scan, compress)
+        return
+    try:
+        _copy(scan.file, file, scan, compress)
+    except MALFORMED as error:
+        raise PoemError(f"{scan.file}: cannot copy it ({error})") from error
 
 
 def write_laz(file: BinaryIO, scan: LabelledScan) -> None:
@@ -51,7 +59,7 @@ def check_codes(source: Path | None, largest: int) -> None:
         with explained(source, "LAS", "clouds"), las.opened(source) as reader:
             if _class_bits(reader.header) < largest:
                 raise PoemError(
-                    f"point format {reader.header.point_format.id} holds class codes up to 31, and the model has "
+                    f"its point format {reader.header.point_format.id} holds class codes up to 31, and the model has "
                     f"{largest}; convert it with: laspy convert IN OUT --point-format-id 7"
                 )
 
@@ -70,7 +78,7 @@ def _copy(source: Path, file: BinaryIO, scan: LabelledScan, compress: bool) -> N
         header, point_format = reader.header, reader.header.point_format
         scan.check_rows(header.point_count)
         method = lazrs.LazVlr.new_for_compression(point_format.id, point_format.num_extra_bytes) if compress else None
-        start = _start(original.read(header.offset_to_point_data), method)
+        start = _start(original, header.offset_to_point_data, method)
         file.write(start)
         compressor = lazrs.ParLasZipCompressor(file, method) if compress else None
         field = "raw_classification" if point_format.id < 6 else "classification"
@@ -83,59 +91,43 @@ def _copy(source: Path, file: BinaryIO, scan: LabelledScan, compress: bool) -> N
             (compressor.compress_many if compressor else file.write)(block.array.view(np.uint8))
         if compressor:
             compressor.done()
-        _copy_extended_records(original, file, start, header)
+        _copy_extended_records(original, file, start, header.version.minor)
         file.seek(0)
         file.write(start)
 
 
-def _start(original: bytes, method: "lazrs.LazVlr | None") -> bytearray:
-    """Everything before the points."""
-    at, _, count = struct.unpack_from("<HII", original, HEADER_SIZE)
-    start, records = bytearray(original[:at]), []
-    for _ in range(count):
-        _, owner, number, size, _ = RECORD.unpack_from(original, at)
-        if not _describes_storage(owner, number):
-            records.append(original[at : at + RECORD.size + size])
-        at += RECORD.size + size
+def _start(original: BinaryIO, size: int, method: "lazrs.LazVlr | None") -> bytearray:
+    """Everything before the points, which in the original is `size` bytes."""
+    found = list(plain_records(original))
+    original.seek(0)
+    content = original.read(size)
+    (header_size,) = struct.unpack_from("<H", content, HEADER_SIZE)
+    records = [content[record.start : record.end] for record in found if not _describes_storage(record)]
     if method:
         records.append(RECORD.pack(0, *LASZIP, len(method.record_data()), b"") + method.record_data())
-    start += b"".join(records) + original[at:]
+    start = bytearray(content[:header_size] + b"".join(records) + content[found[-1].end if found else header_size :])
     struct.pack_into("32s", start, SOFTWARE, kinds.MARK.encode())
     point_format = start[POINT_FORMAT] & 0x3F | (COMPRESSED if method else 0)
     struct.pack_into("<IIB", start, FIRST_POINT, len(start), len(records), point_format)
     return start
 
 
-def _describes_storage(owner: bytes, number: int) -> bool:
-    owner = owner.partition(b"\0")[0]
-    return owner in STORAGE_OWNERS or (owner, number) == SPATIAL_INDEX
+def _describes_storage(record: Record) -> bool:
+    return record.owner in STORAGE_OWNERS or (record.owner, record.number) == SPATIAL_INDEX
 
 
-def _copy_extended_records(original: BinaryIO, file: BinaryIO, start: bytearray, header: laspy.LasHeader) -> None:
+def _copy_extended_records(original: BinaryIO, file: BinaryIO, start: bytearray, minor_version: int) -> None:
     """They follow the points, and may hold the coordinate system or waveforms. `start` gets their new places."""
-    minor = header.version.minor
-    waveforms = struct.unpack_from("<Q", start, WAVEFORMS)[0] if minor >= 3 else 0
-    at, count = struct.unpack_from("<QI", start, EXTENDED_RECORDS) if minor >= 4 else (waveforms, int(waveforms > 0))
-    end, first, kept = original.seek(0, 2), file.seek(0, 2), 0
-    for _ in range(count):
-        check_held(at + EXTENDED_RECORD.size, end, "bytes")
-        original.seek(at)
-        _, owner, number, size, _ = EXTENDED_RECORD.unpack(original.read(EXTENDED_RECORD.size))
-        size += EXTENDED_RECORD.size
-        check_held(at + size, end, "bytes")
-        if not _describes_storage(owner, number):
-            if at == waveforms:
-                struct.pack_into("<Q", start, WAVEFORMS, file.tell())
-            file.writelines(_pieces(original, at, size))
-            kept += 1
-        at += size
-    if minor >= 4:
-        struct.pack_into("<QI", start, EXTENDED_RECORDS, first if kept else 0, kept)
-
-
-def _pieces(file: BinaryIO, start: int, size: int) -> Iterator[bytes]:
-    file.seek(start)
-    return (file.read(min(BYTES_AT_ONCE, size - done)) for done in range(0, size, BYTES_AT_ONCE))
+    records = [record for record in extended_records(original, minor_version) if not _describes_storage(record)]
+    first, (waveforms,) = file.seek(0, 2), struct.unpack_from("<Q", start, WAVEFORMS) if records else (0,)
+    for record in records:
+        if record.start == waveforms:
+            struct.pack_into("<Q", start, WAVEFORMS, file.tell())
+        original.seek(record.start)
+        for at in range(record.start, record.end, BYTES_AT_ONCE):
+            file.write(original.read(min(BYTES_AT_ONCE, record.end - at)))
+    if minor_version >= 4:
+        struct.pack_into("<QI", start, EXTENDED_RECORDS, first if records else 0, len(records))
 
 
 def _create(file: BinaryIO, scan: LabelledScan, compress: bool) -> None:

@@ -1,5 +1,6 @@
 """A scan from above: each pixel has the colour of its highest point's label, shaded by the relief."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -45,9 +46,14 @@ def write_png(file: BinaryIO, scan: LabelledScan) -> None:
     _with_legend(picture, scan, view.pixel / zoom).save(file, "PNG", pnginfo=notes)
 
 
+def _upright_blocks(scan: LabelledScan) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    for block, rows in scan.blocks():
+        yield (block.in_metres if scan.codes else block.points) @ upright(scan.up, "z"), scan.labels[rows]
+
+
 def _view(scan: LabelledScan) -> _View:
-    step, turn = scan.points // POINTS_SAMPLED + 1, upright(scan.up, "z")
-    parts = [block.points[::step][scan.labels[rows][::step] >= 0] @ turn for block, rows in scan.blocks()]
+    step = scan.points // POINTS_SAMPLED + 1
+    parts = [points[::step][labels[::step] >= 0] for points, labels in _upright_blocks(scan)]
     sample = np.concatenate(parts)
     if not len(sample):
         raise PoemError("there are no labelled points to draw")
@@ -64,9 +70,9 @@ def _view(scan: LabelledScan) -> _View:
 
 def _highest(scan: LabelledScan, view: _View) -> np.ndarray:
     """For each pixel, the highest point's height in millimetres with its label in the low bits, or EMPTY."""
-    highest, turn = np.full(view.rows * view.columns, EMPTY), upright(scan.up, "z")
-    for block, rows in scan.blocks():
-        labels, (x, y, z) = scan.labels[rows], (block.points @ turn - view.low).T
+    highest = np.full(view.rows * view.columns, EMPTY)
+    for points, labels in _upright_blocks(scan):
+        x, y, z = (points - view.low).T
         column, row = np.floor(x / view.pixel), np.floor(y / view.pixel)
         shown = (labels >= 0) & (column >= 0) & (column < view.columns) & (row >= 0) & (row < view.rows)
         heights = (z[shown].clip(-1e9, 1e9) * 1000).astype(np.int64)
