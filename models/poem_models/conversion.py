@@ -134,7 +134,7 @@ def _why_real(layer: Any, kept: set[nn.Module], flow: Flow | None) -> str:
     if flow is None:
         return ""
     if layer not in flow.reads:
-        return "it is not called in eval mode"
+        return "its forward is not called in eval mode"
     if None in flow.reads[layer]:
         return "it reads coordinates"
     if not flow.reads[layer]:

@@ -51,7 +51,7 @@ def to_onnx(module: nn.Module, example: Example | None = None) -> onnx.ModelProt
     if program is None:
         count = description.preprocessing.points if description else USUAL_POINTS
         program = _exported(*called_on(frozen, example, count), any_count=False)
-    assert program is not None
+    assert program is not None and program.exported_program is not None
     model = program.model
     _name_outputs(model.graph, program.exported_program.call_spec.out_spec)
     _name_nodes(model.graph, "network." if isinstance(callee, OneCloud) else "")
@@ -133,7 +133,7 @@ def _exported(module: nn.Module, inputs: list[Tensor], any_count: bool) -> torch
         if any_count and not isinstance(module, Network):
             return None
         raise PoemError(f"cannot export the module: {first_line(error.__cause__ or error)}") from error
-    assert program is not None
+    assert program is not None and program.exported_program is not None
     return None if any_count and not _takes_any_count(program.exported_program, axis) else program
 
 

@@ -8,27 +8,35 @@ import torch
 from torch import Tensor, nn
 
 from poem_models import geometry
+from poem_runtime.errors import PoemError
+
+
+def _fixed(count: int | torch.SymInt) -> int:
+    """An exporter would freeze a share of the points at the example's. On this error `to_onnx` fixes their number."""
+    if isinstance(count, torch.SymInt) and not count.node.expr.is_number:
+        raise PoemError("a count that depends on the number of points can only be exported with that number fixed")
+    return int(count)
 
 
 def farthest_point_sample(xyz: Tensor, npoint: int) -> Tensor:
     """(batch, points, 3) -> (batch, npoint)."""
-    return geometry.farthest_points(xyz, int(npoint))
+    return geometry.farthest_points(xyz, _fixed(npoint))
 
 
 def query_ball_point(radius: float, nsample: int, xyz: Tensor, new_xyz: Tensor) -> Tensor:
     """(batch, points, 3) and (batch, centres, 3) -> (batch, centres, nsample)."""
-    return geometry.ball_query(xyz, new_xyz, radius, int(nsample))
+    return geometry.ball_query(xyz, new_xyz, radius, _fixed(nsample))
 
 
 def knn_point(nsample: int, xyz: Tensor, new_xyz: Tensor) -> Tensor:
     """(batch, points, channels) and (batch, centres, channels) -> (batch, centres, nsample)."""
-    return geometry.nearest(xyz, new_xyz, int(nsample))
+    return geometry.nearest(xyz, new_xyz, _fixed(nsample))
 
 
 def knn(x: Tensor, k: int) -> Tensor:
     """(batch, channels, points) -> (batch, points, k)."""
     points = x.mT
-    return geometry.nearest(points, points, int(k))
+    return geometry.nearest(points, points, _fixed(k))
 
 
 def index_points(points: Tensor, idx: Tensor) -> Tensor:

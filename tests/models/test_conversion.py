@@ -67,7 +67,7 @@ class Awkward(nn.Module):
 def test_every_end_stays_real_whatever_its_place(capsys):
     assert real_layers(poem_models.binarize(Awkward())) == ["kinds", "sizes", "spare", "again", "own", "first"]
     reasons = {line.split()[0]: line.partition("real")[2].strip() for line in capsys.readouterr().out.splitlines()}
-    assert reasons["spare"] == "it is not called in eval mode"
+    assert reasons["spare"] == "its forward is not called in eval mode"
     assert reasons["own"] == "it computes its product in its own way"
 
 

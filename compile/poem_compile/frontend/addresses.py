@@ -90,7 +90,8 @@ def cloud_numbers(build: GraphWriter, call: OnnxCall) -> Tensor | None:
 @idiom("Cast", "CastLike")
 def same_address(build: GraphWriter, call: OnnxCall) -> Tensor | None:
     wide = call.result_type in (ir.DataType.INT32, ir.DataType.INT64)
-    return call.tensor() if wide and meaning_of(call.given(0), Address) else None
+    address = meaning_of(call.given(0), Address)
+    return call.tensor() if wide and address is not None else None
 
 
 @idiom("Mul")

@@ -9,11 +9,33 @@ from poem_compile.frontend.knowledge import EXACT_WHOLE, Bounds
 from poem_compile.frontend.tensors import Kind, Unsupported
 
 TRUTHS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "IsNaN", "IsInf")
-POSITIONS = ("ArgMax", "ArgMin", "Shape", "Size", "FarthestPoints", "FarthestOfFirst", "BallQuery", "Nearest")
+POSITIONS: tuple[str, ...] = (
+    "ArgMax",
+    "ArgMin",
+    "Shape",
+    "Size",
+    "FarthestPoints",
+    "FarthestOfFirst",
+    "BallQuery",
+    "Nearest",
+)
 POSITIONS += ("Cells", "CellCount", "GridNeighbours")
 TYPED_BY_INPUT = {"Where": 1, "CastLike": 1, "OneHot": 2, "DequantizeLinear": 1}
 # On whole numbers, these can leave the range that float32 or the type itself holds, or need their operands exact.
-ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Mod", "Neg", "Abs", "Pow", "MatMul", "Einsum", "CumSum", "ScatterElements")
+ARITHMETIC: tuple[str, ...] = (
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Mod",
+    "Neg",
+    "Abs",
+    "Pow",
+    "MatMul",
+    "Einsum",
+    "CumSum",
+    "ScatterElements",
+)
 ARITHMETIC += ("ReduceSum", "ReduceMean", "ReduceL1", "ReduceSumSquare", "ReduceProd", "Cast", "CastLike")
 
 

@@ -41,11 +41,11 @@ def _limit_categories(build: GraphWriter, numbers: Tensor, depth: int) -> bool:
     table = tabulated(numbers.value, build.inputs[1], candidates) if len(build.inputs) > 1 else None
     if table is None:
         return False
-    outside = ((table < -depth) | (table >= depth))[:, np.unique(numbers.channels)].any(axis=1)
-    if outside[0]:
+    outside, _ = np.nonzero(((table < -depth) | (table >= depth))[:, np.unique(numbers.channels)])
+    if 0 in outside:
         raise Unsupported(f"category 0 lies outside its table of {depth} entries; number the categories from 0")
-    if outside.any():
-        build.categories = int(outside.argmax())
+    if outside.size:
+        build.categories = int(outside[0])
     return True
 
 

@@ -47,7 +47,7 @@ def _refuse_training_mode(graph: ir.Graph) -> None:
     """Before opset 14 only a batch norm's extra outputs show the mode, and removing unused nodes removes those too."""
     needed = sources_of(graph.outputs[0])
     for node in graph.all_nodes():
-        training = len(node.outputs) > 1 or node.attributes.get_int("training_mode", 0)
+        training = node.attributes.get_int("training_mode", 0) or len(node.outputs) > 1
         if node.op_type == "BatchNormalization" and training and not needed.isdisjoint(node.outputs):
             raise Unsupported("it is in training mode; export the network in eval mode").at(described(node))
 

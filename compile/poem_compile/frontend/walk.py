@@ -55,7 +55,7 @@ class Walk:
 
     def _results_of(self, node: ir.Node) -> list[Result]:
         inputs = [None if value is None else self._operand(value) for value in node.inputs]
-        types = elements.result_types(node, [value and self._type_of(value) for value in node.inputs])
+        types = elements.result_types(node, [None if value is None else self._type_of(value) for value in node.inputs])
         call = OnnxCall(node, inputs, self.model.opset_imports[""], types[0])
         if (node.domain, node.op_type) == ("", "If"):
             branch = call.attribute("then_branch" if call.known(0, "condition") else "else_branch")
