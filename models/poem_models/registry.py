@@ -20,6 +20,7 @@ class Entry:
     options: dict[str, dict[str, Any]] = field(default_factory=dict)  # its defaults for each task
     for_real_sizes: dict[str, Any] = field(default_factory=dict)  # its options for clouds that keep their size
     recipe: dict[str, Any] = field(default_factory=dict)  # the training settings that differ from `Recipe`'s
+    scenes: bool = False  # it trains on crops of whole scans, and not on a data set of clouds
 
 
 _POEMNET_RECIPE = {
@@ -30,6 +31,19 @@ _POEMNET_RECIPE = {
     "balance": 0.5,
     "sparse": 0.1,
     "outliers": 0.03,
+}
+_SCENE_RECIPE = {
+    "points": 32768,
+    "first_points": MAX_MODEL_POINTS,
+    "labelled_points": 2048,
+    "learning_rate": 0.012,
+    "weight_decay": 0.1,
+    "balance": 0.5,
+    "rotate": "z",
+    "mirror": True,
+    "stretch": 0.15,
+    "label_smoothing": 0.05,
+    "calibration": 240,
 }
 
 
@@ -53,6 +67,14 @@ NETWORKS = {
         classify=(192, [96, 24], 3, 0.28, 48, 8),
         segment=(96, [256, 64, 16], 3, 0.14, 24, 8),
     ),
+    "poemnet-scene": Entry(
+        "scene:SceneNet",
+        "Labels every point of a sweep or a survey, over a pyramid of voxels",
+        tasks=("segment",),
+        options={"segment": {"cell": 1.0, "widths": [64, 64, 128], "columns": [1, 4, 16], "neighbours": 12}},
+        recipe=_SCENE_RECIPE,
+        scenes=True,
+    ),
     "pointnet": Entry("pointnet:pointnet", "PointNet with both T-Nets"),
     "pointnet-lite": Entry("pointnet:pointnet_lite", "PointNet without T-Nets"),
     "pointnet2": Entry("pointnet2:pointnet2", "PointNet++ with one scale of grouping"),
@@ -63,11 +85,11 @@ NETWORKS = {
 }
 
 
-def find(network: str, task: str) -> Entry:
+def find(network: str, task: str | None) -> Entry:
     if network not in NETWORKS:
         raise PoemError(f"unknown network {network!r}; choose from {', '.join(NETWORKS)}")
     entry = NETWORKS[network]
-    if task not in entry.tasks:
+    if task is not None and task not in entry.tasks:
         raise PoemError(f"{network} has no task {task!r}; choose from {', '.join(entry.tasks)}")
     return entry
 
@@ -75,17 +97,21 @@ def find(network: str, task: str) -> Entry:
 def create(
     network: str,
     classes: int = 40,
-    task: str = "classify",
+    task: str | None = None,
     binary: bool = True,
     *,
     channels: int = 3,
     categories: int = 0,
     **options: Any,
 ) -> "Network":
-    """An untrained network. Segmentation is of parts if there are `categories`, otherwise of scenes."""
+    """An untrained network. Segmentation is of parts if there are `categories`, otherwise of scenes.
+
+    The task is by default to classify, unless the network only segments.
+    """
     from poem_models.networks.base import Spec
 
     entry = find(network, task)
+    task = task or entry.tasks[0]
     if classes < 1 or channels < 3 or categories < 0:
         raise PoemError(f"cannot build {network} with {classes} classes, {channels} channels, {categories} categories")
     if categories and task != "segment":

@@ -9,14 +9,16 @@ from poem_models.recipe import Recipe
 from poem_models.registry import NETWORKS
 from poem_runtime.format.description import CHANNEL_WIDTHS, NORMALISATIONS, TASKS, UP_AXES
 
-_READING = ("channels", "normalisation", "up", "columns")
+_READING = ("channels", "normalisation", "up", "columns", "classes", "ignore", "validate")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("network", metavar="NETWORK", choices=NETWORKS, help=", ".join(NETWORKS))
-    parser.add_argument("--data", required=True, metavar="PATH", help="a data set's file or folder, or 'shapes'")
+    parser.add_argument(
+        "--data", required=True, action="append", metavar="PATH", help="a data set's file or folder, or 'shapes'"
+    )
     parser.add_argument("-o", "--out", required=True, metavar="CHECKPOINT", help="written after every epoch")
-    parser.add_argument("--task", choices=TASKS, default="classify")
+    parser.add_argument("--task", choices=TASKS, help="default: classify, but poemnet-scene segments")
     parser.add_argument("--float", action="store_true", help="keep every layer real")
     parser.add_argument(
         "--option", action="append", default=[], type=_option, metavar="NAME=VALUE", help="of the network"
@@ -32,6 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     reading.add_argument("--normalisation", choices=NORMALISATIONS, help="default: unit-sphere; centre keeps sizes")
     reading.add_argument("--up", choices=UP_AXES, help="the data's up axis, where its layout does not say")
     reading.add_argument("--columns", metavar="N|NAMES", help="a point's values, if files do not say: 6, or id,y,x,z")
+
+    scenes = parser.add_argument_group("scenes", "poemnet-scene takes --data more than once. FOLDER: limits a rule.")
+    scenes.add_argument("--classes", nargs="+", metavar="CODES=NAME", help="as in 2=ground 5,3,4=vegetation")
+    scenes.add_argument("--ignore", nargs="+", metavar="CODES", help="as in 0 64-255 delft:1")
+    scenes.add_argument("--validate", nargs="+", metavar="PLACE", help="the places, folders or files to hold out")
 
     recipe = parser.add_argument_group("recipe", "Some networks have defaults of their own, as have folders of scans.")
     for setting in fields(Recipe):

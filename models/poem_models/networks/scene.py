@@ -28,6 +28,7 @@ from poem_models.voxels import (
     voxelise,
 )
 from poem_runtime.errors import PoemError
+from poem_runtime.preparation.voxels import STENCIL
 
 _INVARIANTS = SHAPE_FEATURES.index("slope_x")
 _HEAD_WIDTH = 16  # one vector; more classes than that get one more for each sixteen
@@ -169,6 +170,8 @@ def _check_options(
 ) -> None:
     require_positive(cell=cell)
     require_counts(neighbours=neighbours)
+    if neighbours > len(STENCIL):
+        raise PoemError(f"the option neighbours can be at most {len(STENCIL)}, not {neighbours}")
     require_switches(sensor=sensor)
     for name, counts in (("widths", widths), ("columns", columns)):
         if not isinstance(counts, list | tuple) or not 1 <= len(counts) <= 8:

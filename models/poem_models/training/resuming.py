@@ -10,14 +10,19 @@ from typing import Any
 import numpy as np
 
 from poem_models import checkpoint
-from poem_models.data import Split
 from poem_models.networks.base import Network
 from poem_models.recipe import Recipe
 from poem_runtime import kinds
 from poem_runtime.errors import PoemError
 from poem_runtime.files import check_outputs
 
-_DIGESTS = {"data": "other data", "targets": "other labels", "names": "other class names", "taught": "another teacher"}
+_DIGESTS = {
+    "data": "other data",
+    "targets": "other labels",
+    "names": "other class names",
+    "taught": "another teacher",
+    "places": "other places held out",
+}
 
 
 def earlier_run(path: Path, resume: bool, inputs: Iterable[Any]) -> checkpoint.Checkpoint | None:
@@ -35,14 +40,16 @@ def earlier_run(path: Path, resume: bool, inputs: Iterable[Any]) -> checkpoint.C
     return found
 
 
-def identity(network: Network, recipe: Recipe, training: Split, teacher: Network | None) -> dict[str, Any]:
-    """All that decides a run, as JSON would give it back."""
-    described = training.description
+def identity(
+    network: Network, recipe: Recipe, evidence: dict[str, list[np.ndarray]], teacher: Network | None
+) -> dict[str, Any]:
+    """All that decides a run, as JSON would give it back. `evidence` has the arrays that stand for the data."""
+    described = network.description
+    assert described is not None
     settings = {
         **asdict(recipe),
         **asdict(network.spec),
-        "data": _digest(training.labels, training.points),
-        "targets": _digest(training.labels if training.parts is None else training.parts),
+        **{name: _digest(*arrays) for name, arrays in evidence.items()},
         "names": zlib.crc32(json.dumps([described.labels, described.categories]).encode()),
         "preprocessing": asdict(described.preprocessing),
         "teacher": teacher is not None,

@@ -50,7 +50,7 @@ class Run:
     ) -> None:
         self.network, self.teacher, self.batches, self.recipe, self.machine = network, teacher, batches, recipe, machine
         if teacher:
-            _use_training_kernels(teacher, fixed_statistics=True)
+            use_training_kernels(teacher, fixed_statistics=True)
         self.clouds = min(recipe.epoch_clouds or len(batches), len(batches))
         self.batch = min(recipe.batch, self.clouds)
         if self.batch < 2 * machine.processes:
@@ -128,7 +128,7 @@ class Run:
 
     def _estimate_statistics(self) -> None:
         """Over clouds as they will be deployed: with all their points, and not distorted."""
-        _use_training_kernels(self.network, fixed_statistics=False)
+        use_training_kernels(self.network, fixed_statistics=False)
         norms = [module for module in self.network.modules() if hasattr(module, "running_mean")]
         usual = [norm.momentum for norm in norms]
         rng = np.random.default_rng([self.recipe.seed, self.recipe.epochs])
@@ -143,7 +143,7 @@ class Run:
 
     def _answers(self, batches: Batches, points: int, views: bool, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
         """The logits and the targets of each batch of a split, in order."""
-        _use_training_kernels(self.network, fixed_statistics=True)
+        use_training_kernels(self.network, fixed_statistics=True)
         rng = np.random.default_rng(seed)
         for clouds in np.array_split(np.arange(len(batches)), math.ceil(len(batches) / self.batch)):
             batch = batches.draw(clouds, points, rng, augment=False, views=views)
@@ -178,7 +178,7 @@ class Run:
                 self.optimizer.state[parameters[name]][key] = value.to(self.machine.device)
 
 
-def _use_training_kernels(network: Network, *, fixed_statistics: bool) -> None:
+def use_training_kernels(network: Network, *, fixed_statistics: bool) -> None:
     network.train()
     network.labelled = 0
     for module in network.modules():
