@@ -37,14 +37,16 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _lines(card: dict[str, Any]) -> dict[str, str]:
-    data = card["data"]
-    return {
+    data, tuning = card["data"], card.get("fine_tuning")
+    lines = {
         "score": f"{100 * card['score']:.1f}% {card['metric']}",
+        "limits": card["limits"],
         "test set": data["test"],
-        "data": f"{data['name']}, {data['up']} up; {data['authors']}",
+        "data": f"{data['name']}; {data['authors']}",
         "terms": data["terms"],
         "weights": f"{card['bytes'] / 1000:.0f} kB, packed",
         "update": card["update"],
         "training": f"{card['cpu_minutes']:.0f} minutes on {card['hardware']}",
         "command": card["command"],
     }
+    return lines | ({"then": f"{tuning['command']} ({tuning['cpu_minutes']:.0f} minutes)"} if tuning else {})
