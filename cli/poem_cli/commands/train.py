@@ -9,7 +9,7 @@ from poem_models.recipe import Recipe
 from poem_models.registry import NETWORKS
 from poem_runtime.format.description import CHANNEL_WIDTHS, NORMALISATIONS, TASKS, UP_AXES
 
-_READING = ("channels", "normalisation", "up", "columns", "classes", "ignore", "validate")
+_READING = ("channels", "normalisation", "up", "columns", "classes", "ignore", "validate", "block")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,10 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     reading.add_argument("--up", choices=UP_AXES, help="the data's up axis, where its layout does not say")
     reading.add_argument("--columns", metavar="N|NAMES", help="a point's values, if files do not say: 6, or id,y,x,z")
 
-    scenes = parser.add_argument_group("scenes", "poemnet-scene takes --data more than once. FOLDER: limits a rule.")
+    scenes = parser.add_argument_group("scenes", "For labelled scans, --data may be repeated. FOLDER: limits a rule.")
     scenes.add_argument("--classes", nargs="+", metavar="CODES=NAME", help="as in 2=ground 5,3,4=vegetation")
     scenes.add_argument("--ignore", nargs="+", metavar="CODES", help="as in 0 64-255 delft:1")
     scenes.add_argument("--validate", nargs="+", metavar="PLACE", help="the places, folders or files to hold out")
+    scenes.add_argument("--block", type=float, metavar="METRES", help="the blocks' side, for PointNet and its kin")
 
     recipe = parser.add_argument_group("recipe", "Some networks have defaults of their own, as have folders of scans.")
     for setting in fields(Recipe):

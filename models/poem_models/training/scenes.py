@@ -87,10 +87,6 @@ class SceneCourse:
         normalisation: str = "none",
     ) -> None:
         """`recipe_with` takes the settings that suit the data. The keywords are `poem train`'s options."""
-        if normalisation != "none":
-            raise PoemError("a scene keeps its real size, so it takes no normalisation")
-        if source is not None and not (isinstance(source, SceneNet) and source.description):
-            raise PoemError(f"poemnet-scene can start only from a trained poemnet-scene, not a {source.spec.network}")
         named = [class_rules.parse(text, naming=True) for text in _listed(classes)]
         ignored = [class_rules.parse(text, naming=False) for text in _listed(ignore)]
         surveys = [_survey(Path(path), columns) for path in paths]
@@ -100,14 +96,8 @@ class SceneCourse:
         for rule in (*named, *ignored):
             if not any(rule.covers(_path_of(scan)) for scan in scans):
                 raise PoemError(f"a rule for classes names {rule.folder!r}, but no training scan lies there")
-        steps, self.options = _frame_and_channels(scans, options, channels, up, source)
-        sensor = self.options["sensor"]
-        self.recipe = recipe_with(_RECIPES[sensor])
-        if unused := [name for name in _FOR_OBJECTS if getattr(self.recipe, name) != getattr(Recipe, name)]:
-            raise PoemError(f"the setting {unused[0]} is for objects, and poemnet-scene cannot use it")
-        if self.recipe.rotate == "so3":
-            raise PoemError("a scene stays upright, so rotate can be none or z")
-        self.store = SceneStore(scans, steps, None if sensor else SQUARE_CELLS * self.options["cell"], progress)
+        steps, side, sensor = self.settle(surveys, scans, recipe_with, options, source, channels, up, normalisation)
+        self.store = SceneStore(scans, steps, side, progress)
         self.classes = Classes(named, ignored) if named else _classes_found(self.store, surveys[0], ignored, sensor)
         self.targets = _targets(self.store, self.classes)
         self.held_out = np.zeros(len(self.store.pieces), bool)
@@ -123,17 +113,42 @@ class SceneCourse:
         if progress:
             print(self._summary(totals), file=sys.stderr)
 
+    def settle(
+        self,
+        surveys: Sequence[Survey],
+        scans: Sequence[LabelledScan],
+        recipe_with: Callable[[dict[str, Any]], Recipe],
+        options: dict[str, Any],
+        source: Network | None,
+        channels: Sequence[str] | None,
+        up: str | None,
+        normalisation: str,
+    ) -> tuple[Preprocessing, float | None, bool]:
+        """Set the recipe and the network's options. Gives the steps, the store's side, and whether scans are sweeps."""
+        if normalisation != "none":
+            raise PoemError("a scene keeps its real size, so it takes no normalisation")
+        if source is not None and not (isinstance(source, SceneNet) and source.description):
+            raise PoemError(f"poemnet-scene can start only from a trained poemnet-scene, not a {source.spec.network}")
+        steps, self.options = frame_and_channels(scans, options, channels, up, source)
+        sensor = self.options["sensor"]
+        self.recipe = recipe_with(_RECIPES[sensor])
+        if unused := [name for name in _FOR_OBJECTS if getattr(self.recipe, name) != getattr(Recipe, name)]:
+            raise PoemError(f"the setting {unused[0]} is for objects, and poemnet-scene cannot use it")
+        if self.recipe.rotate == "so3":
+            raise PoemError("a scene stays upright, so rotate can be none or z")
+        self.view = f"{_frame_name(sensor)}; cells of {self.options['cell']:g}"
+        return steps, None if sensor else SQUARE_CELLS * self.options["cell"], sensor
+
     def describe(self, network: Network) -> Description:
         assert isinstance(network, SceneNet)
-        labels, sensor = self.classes.labels, network.sensor
-        scene = Scene(
-            codes=self.classes.codes,
-            aliases=self.classes.aliases,
-            frame="sensor" if sensor else "map",
-            grid=0.0 if sensor else network.grid,
-            reach=0.0 if sensor else network.reach,
-            countable=tuple(n for n, name in enumerate(labels) if any(w.startswith(_COUNTABLE) for w in name.split())),
+        return (
+            self.covering("sensor", 0.0, 0.0) if network.sensor else self.covering("map", network.grid, network.reach)
         )
+
+    def covering(self, frame: str, grid: float, reach: float) -> Description:
+        labels = self.classes.labels
+        countable = tuple(n for n, name in enumerate(labels) if any(w.startswith(_COUNTABLE) for w in name.split()))
+        scene = Scene(self.classes.codes, self.classes.aliases, grid, reach, frame, countable)
         return replace(self.description, scene=scene)
 
     def batches(self, network: Network, device: torch.device, *, held_out: bool) -> Any:
@@ -149,8 +164,8 @@ class SceneCourse:
             for label, code, total in zip(self.classes.labels, self.classes.codes, totals, strict=False)
         )
         return (
-            f"{totals.sum():,} labelled points in {_frame_name(self.options['sensor'])}; "
-            f"cells of {self.options['cell']:g}; channels: {', '.join(self.store.steps.channels) or 'none'}\n"
+            f"{totals.sum():,} labelled points in {self.view}; "
+            f"channels: {', '.join(self.store.steps.channels) or 'none'}\n"
             f"classes: {', '.join(shares)}\n"
             f"held out: {held_out:,} points of {', '.join(places[:8]) or 'no place'}"
         )
@@ -173,7 +188,15 @@ def _survey(path: Path, columns: int | str | None) -> Survey:
         raise PoemError("no labelled scans; expected LAS, LAZ, PLY or PCD files, .bin with .label files, or S3DIS")
 
 
-def _frame_and_channels(
+def sampled_blocks(scans: Sequence[LabelledScan]) -> list[Cloud]:
+    sampled = [scans[number] for number in np.unique(np.linspace(0, len(scans) - 1, _SAMPLED_SCANS).astype(int))]
+    blocks = [block for scan in sampled if (block := next(filter(len, scan.blocks()), None)) is not None]
+    if not blocks:
+        raise PoemError(f"{scans[0].name} has no points")
+    return blocks
+
+
+def frame_and_channels(
     scans: Sequence[LabelledScan],
     options: dict[str, Any],
     channels: Sequence[str] | None,
@@ -181,10 +204,7 @@ def _frame_and_channels(
     source: Network | None,
 ) -> tuple[Preprocessing, dict[str, Any]]:
     """What is not stated follows from the first blocks of a few scans."""
-    sampled = [scans[number] for number in np.unique(np.linspace(0, len(scans) - 1, _SAMPLED_SCANS).astype(int))]
-    blocks = [block for scan in sampled if (block := next(filter(len, scan.blocks()), None)) is not None]
-    if not blocks:
-        raise PoemError(f"{sampled[0].name} has no points")
+    blocks = sampled_blocks(scans)
     steps = Preprocessing(normalisation="none", scan_up=up or "z", least_points=0)
     samples = [values_of(block, steps, "") for block in blocks]
     sensor = options.get("sensor", all(map(_surrounds_a_sensor, samples)))
@@ -209,8 +229,8 @@ def _frame_and_channels(
         usual = ["intensity"] if sensor else ["returns", "colors"]
         channels = known.channels if known else [channel for channel in usual if has(channel)][:1]
     elif lacking := [channel for channel in channels if not has(channel)]:
-        raise PoemError(f"{sampled[0].name} has no {lacking[0]} that differs from point to point")
-    scales = [(known and known.scale(channel)) or _scale_of(channel, blocks, sensor) for channel in channels]
+        raise PoemError(f"{scans[0].name} has no {lacking[0]} that differs from point to point")
+    scales = [(known and known.scale(channel)) or scale_of(channel, blocks, sensor) for channel in channels]
     steps = replace(steps, channels=tuple(channels), scales=tuple(scales))
     return steps, options | {"gauged": steps.columns("intensity").start if sensor else 0}
 
@@ -235,7 +255,7 @@ def _cell_for(xyz: np.ndarray) -> float:
     return cell
 
 
-def _scale_of(channel: str, blocks: Sequence[Cloud], sensor: bool) -> float:
+def scale_of(channel: str, blocks: Sequence[Cloud], sensor: bool) -> float:
     if channel == "intensity" and not sensor:
         values = abs(np.concatenate([block.intensity for block in blocks if block.intensity is not None]).astype(float))
         return 2.0 ** math.ceil(math.log2(np.quantile(values[values > 0], BRIGHT_QUANTILE)))

@@ -17,6 +17,7 @@ from poem_models.recipe import Recipe
 from poem_models.registry import Entry, create, find
 from poem_models.training import log, resuming, starting
 from poem_models.training.batches import Batches
+from poem_models.training.blocks import BlockCourse, holds_scenes
 from poem_models.training.course import CloudCourse
 from poem_models.training.machine import join
 from poem_models.training.run import Run
@@ -27,7 +28,7 @@ from poem_runtime.errors import PoemError
 PathLike = str | os.PathLike[str]
 Course = CloudCourse | SceneCourse
 
-_FOR_SCENES = {"classes", "ignore", "validate"}
+_FOR_SCENES = {"classes", "ignore", "validate", "block"}
 
 
 def train(
@@ -56,8 +57,11 @@ def train(
     entry, options, reading = find(network, task), options or {}, reading or {}
     _recipe(entry, settings, {})  # a bad setting should show before the data is read
     paths = [data] if isinstance(data, str | os.PathLike) else list(data)
-    if not entry.scenes and (len(paths) != 1 or reading.keys() & _FOR_SCENES):
-        raise PoemError("only poemnet-scene takes several folders, rules for classes, or places to validate on")
+    in_blocks = not entry.scenes and holds_scenes(paths[0], task)
+    if entry.scenes and "block" in reading:
+        raise PoemError(f"{network} sees whole scans, so it takes no block size")
+    if not (entry.scenes or in_blocks) and (len(paths) != 1 or reading.keys() & _FOR_SCENES):
+        raise PoemError("only labelled scans take several folders, rules for classes, places to validate on, or blocks")
     path = None if out is None else Path(out)
     earlier = resuming.earlier_run(path, resume, [*paths, start_from, teacher]) if path else None
     with join(device) as machine, torch.random.fork_rng(devices=[]):
@@ -72,7 +76,10 @@ def train(
             # It takes the options of the network that it starts from, so that the weights fit.
             alike = source and (source.spec.network, source.spec.binary) == (network, binary)
             inherited = source.spec.options if source and alike else {}
-            course = CloudCourse(paths[0], task or entry.tasks[0], entry, recipe_with, inherited, source, reading)
+            if in_blocks:
+                course = BlockCourse(entry, paths, recipe_with, inherited, source, progress and leading, **reading)
+            else:
+                course = CloudCourse(paths[0], task or entry.tasks[0], entry, recipe_with, inherited, source, reading)
         recipe = course.recipe
         torch.manual_seed(recipe.seed)
         net = _new_network(network, course, binary, options)
