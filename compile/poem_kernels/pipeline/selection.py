@@ -136,7 +136,8 @@ def _key(code: Builder, columns: Sequence[Expr]) -> Expr:
     key = filled(vector("uint64", lanes_of(columns[0])), rules.KEY_START)
     for bits in columns:
         key = code.let(_wrapping_product(key ^ cast("uint64", bits), rules.KEY_MIX))
-        key = key ^ key >> like(key, 32)
+        # TVM writes a variable out at each use, which would double with every column. A register hides it.
+        key = code.register(key ^ key >> like(key, 32)).get()
     return code.let(_wrapping_product(key, rules.KEY_FINISH))
 
 
