@@ -49,7 +49,9 @@ def test_binary_baseline(name, timed):
 def test_usual_code(name, timed):
     """The peers run the float network with the swapped geometry, since the usual sampling loop is slower still."""
     kind, sizes, repeats = NETWORKS[name]
-    inputs = np.tile(clouds()[: peers.CLOUDS].transpose(0, 2, 1), (1, repeats, 1))
+    # The test clouds lie on a grid. PyTorch would break their many ties by how its expanded distances round.
+    grid = clouds()[: peers.CLOUDS].transpose(0, 2, 1)
+    inputs = np.tile(grid + np.random.default_rng(0).normal(0, 0.002, grid.shape).astype(np.float32), (1, repeats, 1))
     example, batches = torch.from_numpy(inputs[:4]), [[cloud[None]] for cloud in inputs]
     net = peers.seeded(lambda: getattr(usual_code.fresh_copy(), kind)(*sizes))
     net = calibrated(poem_models.replace_geometry(net, quiet=True), example)
@@ -68,9 +70,8 @@ def test_usual_code(name, timed):
         ONNX_RUNTIME: peers.in_onnx_runtime(real, batches),
         PYTORCH: peers.in_pytorch(lambda x: y[0] if isinstance(y := net(x), tuple) else y, batches),
     }
-    # PyTorch's expanded distances round, so at near ties a few points get other neighbours.
     errors = np.abs(contenders[FLOAT].first_answer() - contenders[PYTORCH].first_answer()[0])
-    assert np.quantile(errors, 0.99) < 0.05
+    assert errors.max() < 0.05
     result = timed(contenders, clouds=source_of("modelnet40"), weights="untrained")
     result.at_least(1, "float form's speed-up over ONNX Runtime", result.speed_up([ONNX_RUNTIME], of=FLOAT))
     result.at_least(4, "speed-up over the faster of ONNX Runtime and PyTorch", result.speed_up())
