@@ -11,7 +11,7 @@ import poem_runtime
 from speed import artifacts, surveys
 from speed.timing import OURS, Contender, Rival
 
-GROUND, UNMEASURED = 2, 64
+GROUND, SCORED = 2, range(1, 7)  # neither side tells water from ground
 KITTI_CARS = (10, 252)
 LEAST_CAR_POINTS = 50  # as in SemanticKITTI's panoptic benchmark
 
@@ -64,7 +64,7 @@ def test_ground_beside_the_cloth_filter(tile, scenes, timed):
         OURS: Contender(lambda cloud: model.predict(cloud).labels == ground, [cloud]),
         "cloth filter": Rival(lambda cloud: surveys.cloth_ground(cloud.points), [cloud]),
     }
-    scored, truth = cloud.classes < UNMEASURED, cloud.classes == GROUND
+    scored, truth = np.isin(cloud.classes, SCORED), cloud.classes == GROUND
     answers = [each.first_answer() for each in contenders.values()]
     ours, theirs = (100 * (found & truth).sum() / ((found | truth) & scored).sum() for found in answers)
     result = timed(contenders, 0.3, points=len(cloud))

@@ -124,7 +124,8 @@ class GuardedProgram:
         self.program, self.shortfall, code = program, arena_shortfall, program.code[0]
         flags = "-z", "undefs", f"--defsym={program.prefix}_probe=0"
         library = open_library(toolchain.link([code.object_file], *toolchain.SHARED, *flags))
-        signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4, *[ctypes.c_int32] * 4, ctypes.c_void_p)
+        number, address = ctypes.c_int32, ctypes.c_void_p
+        signature = ctypes.CFUNCTYPE(number, *[address] * 4, *[number] * 4, address, number)
         self.stages = [signature((symbol, library)) for symbol in code.symbols]
 
     def __call__(self, cloud, category=0, parts=1):
@@ -152,5 +153,5 @@ class GuardedProgram:
         output = guarded(bytes(result.nbytes), at_end)
         for stage, parallel in zip(self.stages, program.parallel, strict=True):
             for part in range(parts if parallel else 1):
-                stage(constants, points, output, arena, len(cloud), category, part, parts, None)
+                stage(constants, points, output, arena, len(cloud), category, part, parts, None, len(cloud))
         ctypes.memmove(result.ctypes.data, output, result.nbytes)

@@ -52,7 +52,7 @@ def tile(path, count=600, seed=0, shift=0, point_format=6, **fields):
     [("a.las", "b.las", 1), ("a.laz", "b.laz", 3), ("a.las", "b.laz", 8), ("a.laz", "b.las", 6)],
 )
 def test_only_the_classes_change(run, tmp_path, monkeypatch, source, target, point_format):
-    monkeypatch.setattr(scenes, "TILE_POINTS", 2000)
+    monkeypatch.setattr(scenes, "MOST_POINTS", 2000)
     monkeypatch.setattr(las, "POINTS_AT_ONCE", 700)
     random, withheld = np.random.default_rng(0), np.arange(5000) % 50 == 49
     flags = {"withheld": withheld, "key_point": random.integers(0, 2, 5000), "gps_time": random.random(5000)}

@@ -71,6 +71,17 @@ def test_tiles_leave_no_seams(monkeypatch, order):
     assert len(sizes) > 8 and max(sizes) <= 4000 and sum(sizes) < 2.5 * len(points)
 
 
+def test_tiles_hold_fewer_points_where_each_has_a_voxel_of_its_own():
+    def largest_tile(points):
+        records = np.rec.fromarrays([*points.T, np.arange(len(points))], names="x,y,z,row").view(np.ndarray)
+        grid = Grid(replace(scene_description().scene, cell=1.0), (("x", 1), ("y", 1)), 200_000, 9)
+        return max(len(tile.records) for tile in tiles_of([records], grid))
+
+    points = np.random.default_rng(0).random((100_000, 3))
+    assert 12_000 < largest_tile(points * [1000, 1000, 50]) < 23_000
+    assert largest_tile(points * [80, 80, 1]) == 100_000
+
+
 def test_a_scan_on_its_side_is_tiled_across_its_ground():
     points, _ = town(6000, 100)
     found = tiled_predictor(2000).predict(points[:, [0, 2, 1]] * [1, 1, -1], 0, "y")

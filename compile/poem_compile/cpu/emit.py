@@ -35,12 +35,12 @@ class StageWriter:
         self._kernel_numbers = count(sum(len(stage.nodes) for stage in plan.stages[:number]))
         code = self._code = Builder(library)
         code.constants, points, output, arena, private, self._probe = (code.pointer_parameter() for _ in range(6))
-        total, category, self._part, self._parts = (cast(code.index, code.parameter("int32")) for _ in range(4))
+        total, category, self._part, self._parts, room = (cast(code.index, code.parameter("int32")) for _ in range(5))
         self._tiled_points = code.let(round_up(total, plan.tiling.rows))
         code.capacity = self._tiled_points + plan.most_centres
         code.scratch = private + plan.tile_bytes
         grids: dict[str, Grid] = {}
-        shared = self._shared(arena, plan.shared, self._tiled_points, grids)
+        shared = self._shared(arena, plan.shared, self._tiled_points, code.let(round_up(room, plan.tiling.rows)), grids)
         tiles = _buffers(private, plan.private[number], self._tiled_points)
         self._call = Call(code, plan.constants, points, output, total, category, shared, tiles, self._slices_of, grids)
         self._write_loops()
@@ -51,28 +51,27 @@ class StageWriter:
         code = Builder(self._code.library)
         constants, points, output, memory = (code.pointer_parameter() for _ in range(4))
         numbers = [code.parameter("int32") for _ in range(4)]
-        tiles, part = ceil_div(cast(code.index, numbers[0]), arena.tile), cast(code.index, numbers[2])
+        probe, room = code.pointer_parameter(), code.parameter("int32")
+        tiles, part = ceil_div(cast(code.index, room), arena.tile), cast(code.index, numbers[2])
         private = (
             memory
             + arena.shared
             + tiles * arena.shared_per_tile
             + part * (tiles * arena.private_per_tile + arena.private)
         )
-        code.call_symbol(
-            f"{self._symbol}_body", constants, points, output, memory, private, code.pointer_parameter(), *numbers
-        )
+        code.call_symbol(f"{self._symbol}_body", constants, points, output, memory, private, probe, *numbers, room)
         code.finish(self._symbol)
         return self._symbol
 
     def _shared(
-        self, start: Pointer, placement: Placement, rows: Expr, grids: dict[str, Grid]
+        self, start: Pointer, placement: Placement, rows: Expr, room: Expr, grids: dict[str, Grid]
     ) -> dict[Hashable, Pointer]:
         """The buffers, and the grids among them. Before a region's cells are counted, its addresses are not used."""
-        found = _buffers(start, placement, rows)
+        found = _buffers(start, placement, room)
         grids |= {name: Grid.at(found[index], rows) for name, index in self._plan.grids.items() if index in found}
         for name, region in placement.regions.items():
             cells = self._code.let(round_up(grids[name].count(self._code), self._plan.tiling.rows))
-            found |= self._shared(found[name], region, cells, grids)
+            found |= self._shared(found[name], region, cells, cells, grids)
         return found
 
     def _slicing(self, stage: Stage) -> tuple[Expr, Expr, Expr]:

@@ -3,7 +3,10 @@
 Each stage is a C function in the object file of each schedule:
 
     int32_t SYMBOL(const uint8_t *constants, const float *points, float *output, uint8_t *arena,
-                   int32_t count, int32_t category, int32_t part, int32_t parts, void *probe);
+                   int32_t count, int32_t category, int32_t part, int32_t parts, void *probe, int32_t room);
+
+The arena is laid out for `room` points, which is at least `count`. A scene touches little of it, and with one `room`
+for every scan it touches the same pages each time.
 
 `constants` and `arena` are aligned to 64 bytes, and the arena may hold anything on entry. `points` is (count, channels)
 and `output` is (rows, channels), both dense. Stages run in order, with the same `parts` throughout a call. A parallel

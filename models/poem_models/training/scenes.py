@@ -148,7 +148,9 @@ class SceneCourse:
     def covering(self, frame: str, grid: float, reach: float) -> Description:
         labels = self.classes.labels
         countable = tuple(n for n, name in enumerate(labels) if any(w.startswith(_COUNTABLE) for w in name.split()))
-        scene = Scene(self.classes.codes, self.classes.aliases, grid, reach, frame, countable)
+        scene = Scene(
+            self.classes.codes, self.classes.aliases, grid, reach, frame, countable, self.options.get("cell", 0.0)
+        )
         return replace(self.description, scene=scene)
 
     def batches(self, network: Network, device: torch.device, *, held_out: bool) -> Any:

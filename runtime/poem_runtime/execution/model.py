@@ -113,6 +113,7 @@ class Model:
             own.predict if own else None,
             own.cover if own else None,
             manifest.max_points,
+            manifest.arena.shared_per_tile / manifest.arena.tile,
         )
 
     def trace(self, points: ArrayLike, category: Category = None) -> tuple[Reals, Trace]:

@@ -59,6 +59,7 @@ class Predictor:
     compiled: Pipeline | None = None  # the artifact's own kernels, which stand in for `interpret`
     compiled_scene: Callable[[np.ndarray, str | None, bool], tuple[Any, ...]] | None = None  # and for `_cover`
     max_points: int = MAX_MODEL_POINTS  # that `forward` takes
+    arena_bytes: float = 0  # that it may need for each point
 
     def predict(self, cloud: Any, category: int = 0, up: str | None = None) -> Prediction:
         if self.description.scene:
@@ -117,7 +118,8 @@ class Predictor:
         if scene is None:
             raise PoemError("this is not a scene model")
         at_once = (lambda *arguments: Covered(*compiled(*arguments))) if compiled else self._cover
-        return Coverer(at_once, self.description.preprocessing, scene, self.width, most_points(scene, self.max_points))
+        most = most_points(scene, self.max_points)
+        return Coverer(at_once, self.description.preprocessing, scene, self.width, most, self.arena_bytes)
 
     def _scene_table(self, cloud: Any, up: str | None) -> tuple[np.ndarray, str | None]:
         if not isinstance(cloud, Cloud):

@@ -23,8 +23,9 @@ from poem_runtime.tiling.spill import concatenated
 Item = TypeVar("Item")
 Folder = str | os.PathLike[str] | None
 
-TILE_POINTS = 1_500_000
-SWEEP_POINTS = 4_000_000
+MOST_POINTS = 4_000_000  # of a sweep, or of a tile if its voxels took no memory
+# What a point of a tile takes, measured with poemnet-aerial. A voxel takes about this share of the arena's worst case.
+POINT_BYTES, TOUCHED_SHARE = 140, 0.75
 
 
 class Covered(NamedTuple):
@@ -46,10 +47,11 @@ class Coverer:
     scene: Scene
     width: int
     most_points: int  # that `at_once` is given
+    arena_bytes: float = 0  # for each point, were each in a voxel of its own
 
     def table(self, table: np.ndarray, up: str | None, objects: bool = False) -> Covered:
         """From a table of `width` columns, or records."""
-        if len(table) <= self.most_points:
+        if len(table) <= (self.most_points if objects else self._surely_fitting):
             with suppress(TooWide):
                 return self._whole(table, up, objects)
         if objects:
@@ -90,7 +92,17 @@ class Coverer:
 
     def grid(self, up: str | None) -> Grid:
         sources, signs = upright_columns(up or self.steps.scan_up, self.steps, self.width)
-        return Grid(self.scene, tuple((AXES[sources[axis]], signs[axis]) for axis in (0, 1)), self.most_points)
+        axes = tuple((AXES[sources[axis]], signs[axis]) for axis in (0, 1))
+        return Grid(self.scene, axes, self.most_points, self._cell_weight)
+
+    @property
+    def _cell_weight(self) -> float:
+        return TOUCHED_SHARE * self.arena_bytes / POINT_BYTES if self.scene.frame == "map" else 0
+
+    @property
+    def _surely_fitting(self) -> int:
+        """The points that need no tiles however sparse they are."""
+        return int(self.most_points / (1 + self._cell_weight))
 
     def _whole(self, table: np.ndarray, up: str | None, objects: bool) -> Covered:
         try:
@@ -110,7 +122,7 @@ class Coverer:
         first, count = [], 0
         for block in blocks:
             first.append(block)
-            if (count := count + len(block)) > self.most_points:
+            if (count := count + len(block)) > self._surely_fitting:
                 break
         else:
             first = [concatenated(first)]
@@ -163,8 +175,8 @@ class Coverer:
 def most_points(scene: Scene, network_limit: int) -> int:
     """For one run of the pipeline."""
     if scene.frame == "blocks":
-        return TILE_POINTS
-    return min(SWEEP_POINTS if scene.frame == "sensor" else TILE_POINTS, network_limit)
+        return MOST_POINTS // 2  # the kernel sorts them in two copies of doubles
+    return min(MOST_POINTS, network_limit)
 
 
 def _drained(items: list[Item]) -> Iterator[Item]:

@@ -100,6 +100,7 @@ class Scene:
     reach: float = 0.0  # no point further than this from a square of the grid changes a label inside it
     frame: str = "map"
     countable: tuple[int, ...] = ()  # the labels whose points form objects
+    cell: float = 0.0  # the finest voxel's side, which sizes tiles to the memory; 0 for a sixteenth of the grid
 
     def __post_init__(self) -> None:
         require_choice("scene frame", self.frame, SCENE_FRAMES)
@@ -108,7 +109,7 @@ class Scene:
             raise PoemError(f"class codes must differ, and be from 0 to {LARGEST_CODE:,}")
         if not all(0 <= label < len(self.codes) for label in (*self.countable, *(label for _, label in self.aliases))):
             raise PoemError(f"a scene's labels are numbered from 0 to {len(self.codes) - 1}")
-        if self.frame != "sensor" and not (0 < self.grid <= 1000 and 0 <= self.reach <= 1000):
+        if self.frame != "sensor" and not (0 < self.grid <= 1000 and 0 <= self.reach <= 1000 and self.cell >= 0):
             raise PoemError(f"a scene's grid and reach must be up to 1,000 m, not {self.grid} and {self.reach}")
 
     @property
@@ -124,6 +125,7 @@ class Scene:
             float(data["reach"]),
             data["frame"],
             tuple(map(int, data["countable"])),
+            float(data.get("cell", 0)),
         )
 
 

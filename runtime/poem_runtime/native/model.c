@@ -3,7 +3,7 @@
 #include "features.h"
 
 typedef int32_t stage(const uint8_t *constants, const float *points, float *output, uint8_t *arena, int32_t count,
-                      int32_t category, int32_t part, int32_t parts, void *probe);
+                      int32_t category, int32_t part, int32_t parts, void *probe, int32_t room);
 
 /* A function of the input pipeline, which poem_kernels.pipeline generates. */
 typedef int32_t step(const uint8_t *constants, uint8_t *scratch, const void *points, size_t stride,
@@ -113,7 +113,8 @@ static void run_part(void *argument, int32_t part) {
     const job *call = argument;
     poem_model_context *context = call->context;
     call->function(poem_model_constants, call->points, call->output, context->arena, call->count, call->category, part,
-                   context->workers.count + 1, context->observer ? context : NULL);
+                   context->workers.count + 1, context->observer ? context : NULL,
+                   POEM_MODEL_RESAMPLES ? call->count : MAX(call->count, context->max_points));
 }
 
 static void run_stages(poem_model_context *context, const float *points, int32_t count, int32_t category,

@@ -1,7 +1,8 @@
 """The squares that tiles are made of, and the form in which their points wait on disk."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, log2
 
 import numpy as np
 
@@ -10,6 +11,10 @@ from poem_runtime.format.description import Scene
 from poem_runtime.preparation.rules import FARTHEST_PLACE, STEPS_A_METRE
 from poem_runtime.preparation.scenes import cell_of
 from poem_runtime.preparation.tables import AXES
+
+CELLS_A_SAMPLE = 64
+# 2**32 over the first three powers of the root of x**4 = x + 1, which spread a lattice's points most evenly.
+MIXES = (0xD1B54A33, 0xABC98389, 0x8CB92BA7)
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Grid:
     scene: Scene
     axes: tuple[tuple[str, float], ...]  # for x and y, a record's field and its sign
     most_points: int  # in a tile, with its ring
+    cell_weight: float = 0.0  # a voxel takes the memory of so many points, and counts as that many
 
     @property
     def ring(self) -> int:
@@ -49,6 +55,16 @@ class Grid:
         if self.scene.frame == "map":
             fields |= {axis: values.astype(np.int64).astype(np.int32) for axis, values in steps.items()}
         return fields, squares
+
+    def sampled_cells(self, fields: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """The points that lie in one voxel of every CELLS_A_SAMPLE, and those voxels' hashes."""
+        shift = max(round(log2((self.scene.cell or self.scene.grid / 16) * STEPS_A_METRE)), 0)
+        x, y, z = (
+            (fields[axis] >> shift).view(np.uint32) * np.uint32(mix) for axis, mix in zip(AXES, MIXES, strict=True)
+        )
+        hashes = x + y + z
+        chosen = np.flatnonzero(hashes < 2**32 // CELLS_A_SAMPLE)
+        return chosen, hashes[chosen]
 
     def restored(self, stored: np.ndarray, corner: np.ndarray) -> np.ndarray:
         """Records again, in the same memory. `corner` is the tile's first column and row."""

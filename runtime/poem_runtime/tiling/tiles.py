@@ -11,7 +11,7 @@ import numpy as np
 from poem_runtime.clouds.cloud import ROWS_IN_CACHE
 from poem_runtime.errors import PoemError
 from poem_runtime.preparation import rules
-from poem_runtime.tiling.grid import Grid
+from poem_runtime.tiling.grid import CELLS_A_SAMPLE, Grid
 from poem_runtime.tiling.planning import Rectangle, rectangles
 from poem_runtime.tiling.spill import Spill, key_of, opaque, square_of
 
@@ -25,30 +25,41 @@ def tiles_of(blocks: Iterable[np.ndarray], grid: Grid, folder: str | os.PathLike
     """Blocks are records of one type. Missing returns are in no tile. The temporary file is in `folder`."""
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
-            if spill := _filled(file, blocks, grid):
-                yield from _tiles(spill, grid)
+            spill, samples = _filled(file, blocks, grid)
+            if spill:
+                yield from _tiles(spill, samples, grid)
     except OSError as error:
         where = folder or tempfile.gettempdir()
         raise PoemError(f"cannot keep the tiles in {where}: {error.strerror or error}") from error
 
 
-def _filled(file: BinaryIO, blocks: Iterable[np.ndarray], grid: Grid) -> Spill | None:
-    spill = None
+def _filled(file: BinaryIO, blocks: Iterable[np.ndarray], grid: Grid) -> tuple[Spill | None, np.ndarray]:
+    """Also gives the key of each sampled voxel's square."""
+    spill, samples = None, [np.empty((2, 0), np.int64)]
     for block in filter(len, blocks):
         for first in range(0, len(block), ROWS_IN_CACHE):
             fields, squares = grid.fields(block[first : first + ROWS_IN_CACHE])
             if len(squares[0]):
                 spill = spill or Spill(file, grid.stored_type(block.dtype))
                 spill.add(fields, squares)
+                if grid.cell_weight:
+                    chosen, hashes = grid.sampled_cells(fields)
+                    keys = key_of(*(places[chosen].astype(np.int64) for places in squares))
+                    samples.append(np.stack([keys, hashes]))
     if spill:
         spill.end_run()
-    return spill
+    keys, hashes = np.concatenate(samples, axis=1)
+    order = np.lexsort((hashes, keys))
+    keys, hashes = keys[order], hashes[order]
+    return spill, keys[(np.diff(keys, prepend=-1) != 0) | (np.diff(hashes, prepend=-1) != 0)]
 
 
-def _tiles(spill: Spill, grid: Grid) -> Iterator[Tile]:
+def _tiles(spill: Spill, samples: np.ndarray, grid: Grid) -> Iterator[Tile]:
     keys, counts = spill.census()
+    cells = CELLS_A_SAMPLE * np.bincount(np.searchsorted(keys, samples), minlength=len(keys))
+    costs = counts + grid.cell_weight * cells
     widest = int(2 * rules.SCENE_RADIUS / grid.side)
-    planned = list(rectangles(square_of(keys), counts, grid.ring, grid.most_points, widest))
+    planned = list(rectangles(square_of(keys), costs, grid.ring, grid.most_points, widest))
     bounds = [_bounds(rectangle, grid.ring) for rectangle in planned]
     rows, offsets = spill.stretches(np.concatenate(bounds))
     owners = np.repeat(np.arange(len(planned)), [len(part) for part in bounds])[rows]
