@@ -12,6 +12,12 @@ from speed import artifacts, surveys
 from speed.timing import OURS, Contender, Rival
 
 GROUND, SCORED = 2, range(1, 7)  # neither side tells water from ground
+# The tile that is laid side by side, whether the points are shuffled, and the share of --survey-points.
+SURVEYS = {
+    "town": ("delft/delft_1.laz", False, 1),
+    "town, shuffled": ("delft/delft_1.laz", True, 0.1),
+    "countryside": ("aerial/train/0726_6765_bridge.laz", False, 0.1),
+}
 KITTI_CARS = (10, 252)
 LEAST_CAR_POINTS = 50  # as in SemanticKITTI's panoptic benchmark
 
@@ -27,15 +33,16 @@ def shipped(name):
     return artifacts.compiled(artifacts.source(name, artifacts.CHECKPOINTS.get(name, name)))
 
 
-@pytest.mark.parametrize("order", ["as flown", "shuffled"])
-def test_las_in_to_las_out(order, scenes, result, tmp_path, benchmark, pytestconfig):
+@pytest.mark.parametrize("survey", SURVEYS)
+def test_las_in_to_las_out(survey, scenes, result, tmp_path, benchmark, pytestconfig):
     """Each size runs once, in a process of its own. The time is the CPU's, the kernel's share included."""
-    most = pytestconfig.getoption("survey_points") // (1 if order == "as flown" else 5)
+    tile, shuffled, share = SURVEYS[survey]
+    most = int(share * pytestconfig.getoption("survey_points"))
     artifact, source, target = shipped("poemnet-aerial"), tmp_path / "in.las", tmp_path / "out.las"
     runs = []
 
     def label(points):
-        surveys.mosaic(scenes / "delft" / "delft_1.laz", source, points, order == "shuffled")
+        surveys.mosaic(scenes / tile, source, points, shuffled)
         runs.append(surveys.labelled_alone(artifact, source, target))
         with laspy.open(target) as labelled:
             runs[-1]["points"] = labelled.header.point_count

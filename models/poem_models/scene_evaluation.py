@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,8 @@ def evaluate_scenes(predictor: Predictor, survey: Survey, split: str | None, up:
     labels_of, classes = _label_table(description, survey), len(description.labels)
     names = [scan.name for scan in scans]
     turns = shown(zip(scans, in_turn(names, predictor.coverer, up), strict=True), "scoring", len(scans), "scans")
-    counts, points, unknown, each = np.zeros((classes, classes + 1), np.int64), 0, 0, []
+    counts, points, unknown = np.zeros((classes, classes + 1), np.int64), 0, 0
+    each: list[dict[str, Any]] = []
     for scan, (_, around) in turns:
         own, rows, is_unknown = _tally(predictor, scan, around, labels_of, up)
         counts, points, unknown = counts + own, points + rows, unknown + is_unknown
@@ -37,7 +39,7 @@ def evaluate_scenes(predictor: Predictor, survey: Survey, split: str | None, up:
         listed = ", ".join(f"{code} ({name})" for name, code in known)[:200]
         raise PoemError(f"no point has one of the model's class codes: {listed}")
     scores = {"accuracy": int(counts.trace()) / int(counts.sum()), "miou": _mean_iou(counts)}
-    scores |= {"instance_miou": float(np.mean([scan["miou"] for scan in each])), "unknown": unknown / len(scans)}
+    scores |= {"instance_miou": fmean(scan["miou"] for scan in each), "unknown": unknown / len(scans)}
     facts = {"count": len(scans), "split": split, "points": description.preprocessing.points}
     facts |= {"scan_points": points, "ignored": points - int(counts.sum())}
     return scores | facts | confusion.by_class(counts, description.labels) | {"scans": each}
@@ -84,4 +86,4 @@ def _tally(
 
 def _mean_iou(counts: np.ndarray) -> float:
     entries = confusion.by_class(counts, [""] * len(counts))["classes"]
-    return float(np.mean([entry["iou"] for entry in entries if entry["count"]]))
+    return fmean(entry["iou"] for entry in entries if entry["count"])

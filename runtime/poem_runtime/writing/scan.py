@@ -26,6 +26,7 @@ USUAL_COLORS = {
     "high vegetation": (48, 132, 68),
     "vegetation": (58, 144, 72),
     "trunk": (118, 80, 44),
+    "fence": (240, 140, 50),
     "building": (208, 78, 62),
     "water": (72, 140, 216),
     "road": (150, 150, 162),
