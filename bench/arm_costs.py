@@ -34,7 +34,9 @@ EXECUTED = re.compile(r"Trace \d+: \S+ \[[0-9a-f]+/([0-9a-f]+)/")
 ADDRESS = re.compile(r"^((?:b|bl|b\.\w+|cbn?z|tbn?z|adrp?)\s.*?)#0x[0-9a-f]+$")
 
 
-def executed_blocks(artifact: Artifact, cloud: np.ndarray, category: int | None) -> Counter[Block]:
+def executed_blocks(
+    artifact: Artifact, cloud: np.ndarray, category: int | None, command: str = "network"
+) -> Counter[Block]:
     """How often each straight run of instructions was executed, from QEMU's log of what it translated and ran."""
     blocks: dict[int, list[str]] = {}
     runs: Counter[int] = Counter()
@@ -42,7 +44,7 @@ def executed_blocks(artifact: Artifact, cloud: np.ndarray, category: int | None)
         log = Path(folder, "qemu.log")
         launcher = [*runner.emulator(artifact.manifest, "cortex-a53"), "-d", "in_asm,exec,nochain", "-D", str(log)]
         chosen = [] if category is None else ["--category", str(category)]
-        runner.execute(artifact, ["network", runner.CLOUDS, *chosen], cloud, launcher)
+        runner.execute(artifact, [command, runner.CLOUDS, *chosen], cloud, launcher)
         current: list[str] = []
         with log.open() as lines:
             for line in lines:

@@ -13,6 +13,8 @@ from poem_compile.compare import compare
 from poem_compile.verify.twin import open_session
 from poem_models.eager import support
 from poem_runtime.errors import PoemError
+from poem_runtime.preparation.scenes import network_inputs, usable_values
+from poem_runtime.preparation.tables import table_of
 
 MAP = {"cell": 1.0, "widths": [32, 32, 64], "columns": [1, 8]}
 SENSOR = {"cell": 0.4, "widths": [32, 64], "columns": [2], "sensor": True, "gauged": 3}
@@ -115,3 +117,16 @@ def test_a_batch_is_labelled_scan_by_scan():
 def test_bad_options_are_named(options, message):
     with pytest.raises(PoemError, match=message):
         poem_models.create("poemnet-scene", 5, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [("poemnet-driving", "driving/train/07_000004.laz"), ("poemnet-aerial", "aerial/train/0770_6278_c.laz")],
+)
+def test_the_shipped_models_know_their_training_scans(shared, name, file):
+    net, cloud = poem_models.load(name), poem_runtime.read_cloud(shared / "scenes" / file)
+    steps, scene = net.description.preprocessing, net.description.scene
+    values, usable = usable_values(table_of(cloud, steps, scene=scene), steps, scene, None)
+    labels = scene.labels_by_code
+    truth = np.array([labels.get(code, -1) for code in cloud.classes[usable].tolist()])
+    assert (answer(net, network_inputs(values, steps, scene)).argmax(1) == truth)[truth >= 0].mean() > 0.85

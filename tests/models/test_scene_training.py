@@ -97,7 +97,7 @@ def test_bad_rules_are_named(survey, reading, message):
 def test_what_does_not_suit_a_scene_is_refused(survey, sweeps):
     with pytest.raises(PoemError, match="outliers is for objects"):
         course_of(survey, settings={"outliers": 0.1})
-    with pytest.raises(PoemError, match="only poemnet-scene takes several folders"):
+    with pytest.raises(PoemError, match="only labelled scans take several folders"):
         train("poemnet", [survey, sweeps])
     with pytest.raises(PoemError, match="these scans are in a sensor's frame, and the starting model takes map"):
         train("poemnet-scene", sweeps, start_from="poemnet-aerial")

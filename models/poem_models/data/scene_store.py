@@ -74,7 +74,7 @@ class SceneStore:
             return np.concatenate([rows[first:end] for first, end in runs])
         rows, done = np.empty((pieces["points"].sum(), self.width), np.float32), 0
         for first, end in runs:
-            os.preadv(self._file.fileno(), [rows[done : done + end - first]], 4 * self.width * (copied + first))
+            os.preadv(self._file.fileno(), [rows[done : done + end - first].data], 4 * self.width * (copied + first))
             done += end - first
         return rows
 
@@ -95,7 +95,7 @@ class SceneStore:
                 rows.tofile(self._file)
             except OSError as error:
                 raise PoemError(f"no room for the scans in {tempfile.gettempdir()}; set TMPDIR ({error})") from error
-            self._rows, blocks, self.digest = self._rows + len(rows), blocks + 1, zlib.crc32(rows, self.digest)
+            self._rows, blocks, self.digest = self._rows + len(rows), blocks + 1, zlib.crc32(rows.data, self.digest)
             yield pieces, tally
         read_again = blocks == 1 and 4 * self.width * start > _COPIED_BYTES
         self._copied.append(None if read_again else start)

@@ -1,6 +1,7 @@
 """The voxel kernels on contiguous float32 tables, and the gradients of pooling and spreading."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,8 @@ from poem_models.eager.calling import spread
 from poem_runtime.preparation.voxels import SHAPE_FEATURES
 
 
-class Sorted(NamedTuple):
+@dataclass(frozen=True)
+class Sorted:
     """A kernel's `Grid`."""
 
     memory: Tensor

@@ -22,7 +22,7 @@ from poem_models.voxels import (
 )
 
 _STEPS_IN_A_CELL = 1024
-# A cell's place, its offset from its column's floor, and that offset's first two terms times the ground's slope.
+# A cell's place. With -z among them, one minimum gives a column both its floor and its top.
 _PLACE = ("x", "y", "z", "-z")
 _TILT = ("x", "y")
 # On a slope, the ground in the middle of a column lies about this many sides, times the slope, above its lowest point.
@@ -106,7 +106,8 @@ class Measurements(nn.Module):
         self.cell, self.sensor, self.gauged = cell, sensor, gauged
         # Means are rounded so that a tile of a map gives the same bits wherever its origin is.
         self.step = 0.0 if sensor else 2.0 ** math.floor(math.log2(cell / _STEPS_IN_A_CELL))
-        self.grounds = nn.ModuleList(Ground(cell * side, self.step) for side in columns)
+        self.sizes = [cell * side for side in columns]
+        self.grounds = nn.ModuleList(Ground(size, self.step) for size in self.sizes)
         self.carried_width = len(Ground.FEATURES) * len(columns) + channels - 3 + 3 * sensor
 
         names, others, scale = ["x", "y", "z", *[""] * (channels - 3)], [dict[str, float]()] * (channels - 3), 2 / cell
@@ -131,7 +132,7 @@ class Measurements(nn.Module):
         means, least = cell_mean(points, cells, self.step), cell_min(points, cells)
         places, feet = self.place(means), self.top(means) + self.foot(least)
         grounds = [ground(places, feet, self.is_level) for ground in self.grounds]
-        carried = [squashed(found, ground.size / 2) for (found, _), ground in zip(grounds, self.grounds, strict=True)]
+        carried = [squashed(found, size / 2) for (found, _), size in zip(grounds, self.sizes, strict=True)]
         units = 1 - self.is_gauged
         if self.gauged:
             # Far and dark cells read 0, and their share differs from sweep to sweep.

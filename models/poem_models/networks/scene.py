@@ -150,6 +150,7 @@ class SceneNet(Network):
         places, carried, step = measured.means, measured.carried, self.measure.step
         passed, x = [], None
         for number, level in enumerate(self.levels):
+            assert isinstance(level, Level)
             size = self.cell * 2**number
             if x is not None:
                 cells = voxelise(places, size)

@@ -128,8 +128,8 @@ class Crops:
 
     def _batch(self, scan: np.ndarray, target: np.ndarray, labelled: np.ndarray) -> SceneBatch:
         first, members = np.flatnonzero(labelled), self.targets.members
-        points = scan.take(np.concatenate([first, np.flatnonzero(~labelled)]), axis=0)
-        points, classes, sets = (torch.from_numpy(x).to(self.device) for x in (points, target[first], members))
+        scan = scan.take(np.concatenate([first, np.flatnonzero(~labelled)]), axis=0)
+        points, classes, sets = (torch.from_numpy(x).to(self.device) for x in (scan, target[first], members))
         undecided = len(members) > members.shape[1]
         return SceneBatch(points[None], None, None, classes[None].long(), members=sets if undecided else None)
 

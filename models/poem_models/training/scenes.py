@@ -281,7 +281,7 @@ def _classes_found(store: SceneStore, survey: Survey, ignored: list[Rule], senso
 def _targets(store: SceneStore, classes: Classes) -> Targets:
     if not 2 <= len(classes.labels) <= _MOST_CLASSES:
         raise PoemError(f"training needs 2 to {_MOST_CLASSES} classes, but the scans have {len(classes.labels)}")
-    sets = [(label,) for label in range(len(classes.labels))]
+    sets: list[tuple[int, ...]] = [(label,) for label in range(len(classes.labels))]
     shared: dict[tuple[bool, ...], np.ndarray] = {}
     tables = []
     for path in map(_path_of, store.scans):

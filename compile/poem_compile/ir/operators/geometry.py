@@ -17,7 +17,7 @@ class Search(Operator):
     """An operator that is defined by the distance from each of its rows to every point of its first operand."""
 
     layer_kind = "geometry"
-    reads_whole = (0,)
+    reads_whole: ClassVar[tuple[int, ...]] = (0,)
 
     def searched(self, rows: int | str) -> int | str:
         """How many of the cloud's rows it looks at."""
