@@ -63,7 +63,7 @@ def group(call: Call) -> None:
         found |= {"confidence": [tirx.Div(total.get(), double(cast("int32", size)))]}
         found |= {"label": [call.labels[rows[members[0]]]], "points": [size]}
         for name, values in found.items():
-            kind, start = BOX[name], (BOX.fields or {})[name][1]
+            kind, start = BOX[name], BOX.fields[name][1]  # type: ignore[index]
             for position, value in enumerate(values):
                 Array(code, call.objects + (number * BOX.itemsize + start), kind.base.name)[position] = value
 
