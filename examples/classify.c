@@ -1,6 +1,6 @@
 /* Label a cloud given as lines of "x y z" on standard input.
  *
- *     poem compile pointnet-modelnet40 -o model.poem --standalone model
+ *     poem compile poemnet-scans -o model.poem --standalone model
  *     cc examples/classify.c -I model model/libpoem_model.a -pthread -o classify
  *     ./classify < scan.xyz
  */

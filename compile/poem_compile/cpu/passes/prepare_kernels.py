@@ -85,11 +85,7 @@ def _goes_row_by_row(node: ir.Node, operand: ir.Value) -> bool:
 def _copy_centres(node: ir.Node, tape: Tape) -> ir.Value | None:
     """A Group is only a view through an index. Edges read centres through another, and a kernel follows only one."""
     view = node.outputs[0]
-    if (
-        node.op_type != "Group"
-        or edge_group(view)
-        or all(user.op_type in ("Copy", "Real") for user in view.consumers())
-        or (made_by(inputs_of(node)[1], "Cells") and all(_goes_row_by_row(user, view) for user in view.consumers()))
-    ):
+    users = {user.op_type for user in view.consumers()}
+    if node.op_type != "Group" or edge_group(view) or (users and users <= {"Copy", "Real"}):
         return None
     return tape.add(Copy(), tape.like(node, inputs_of(node)))
