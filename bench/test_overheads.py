@@ -47,6 +47,7 @@ def test_python_c_and_command(name, timed, cloud_file):
         command: process(Path(sys.executable).with_name("poem"), "run", artifact, cloud_file),
         bare: process(sys.executable, "-c", "import numpy"),
     }
+    assert poem_runtime.load(artifact).predict(np.load(cloud_file)).label in contenders[command].first_answer()
     result = timed(contenders, 1 if name == "pointnet" else 0, weights=weights_of(name))
     result.milliseconds["C, just afterwards"] = time_in_c(read(artifact), clouds=inputs, runs=64)["latency_ms"][
         "median"
@@ -100,4 +101,6 @@ def test_compiling(result, tmp_path):
 
 def test_standalone_program(timed, tmp_path, cloud_file):
     poem_compile.compile(source("pointnet")).save_standalone(tmp_path)
-    timed({"poem-run run, whole process": process(tmp_path / "poem-run", "run", cloud_file)}, 0.2)
+    program = process(tmp_path / "poem-run", "run", cloud_file)
+    assert poem_runtime.load(compiled(source("pointnet"))).predict(np.load(cloud_file)).label in program.first_answer()
+    timed({"poem-run run, whole process": program}, 0.2)

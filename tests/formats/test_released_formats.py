@@ -1,6 +1,6 @@
 """Files of each released format version must keep opening, whole. Add files for a new version; never remake these.
 
-Each set is a pointnet-lite trained briefly on the generated shapes: its packed checkpoint, its artifact, and some
+All hold one pointnet-lite, trained briefly on the generated shapes: its packed checkpoint, its artifacts, and some
 clouds with the logits that PyTorch gave at the time.
 """
 
@@ -15,13 +15,13 @@ from poem_runtime import artifact, report
 from poem_runtime.devices.runner import load_anywhere
 
 FOLDER = Path(__file__).parent
-VERSIONS = [1]
+ANSWERS = FOLDER / "version-1.npz"
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("version", [1])
 def test_a_released_checkpoint_gives_its_answers(version):
     stored, net = (
-        np.load(FOLDER / f"version-{version}.npz"),
+        np.load(ANSWERS),
         poem_models.load(FOLDER / f"version-{version}.safetensors"),
     )
     assert list(net.description.labels) == stored["labels"].tolist()
@@ -29,9 +29,9 @@ def test_a_released_checkpoint_gives_its_answers(version):
         np.testing.assert_allclose(net(torch.from_numpy(stored["points"])), stored["logits"], atol=1e-4)
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("version", [1, 2])
 def test_a_released_artifact_runs_predicts_and_reports(version, tmp_path):
-    stored, compiled = np.load(FOLDER / f"version-{version}.npz"), artifact.read(FOLDER / f"version-{version}.poem")
+    stored, compiled = np.load(ANSWERS), artifact.read(FOLDER / f"version-{version}.poem")
     model = load_anywhere(compiled)
     assert model.self_test().passed
     np.testing.assert_allclose(model(stored["points"]), stored["logits"], atol=1e-4)
