@@ -72,6 +72,7 @@ def test_accuracy_against_time(timed):
         contenders[name] = with_free_indices(name, partial(small_networks.Residual, width))
     for name, rival in RIVALS.items():
         contenders |= trained_rival(name, rival)
+    assert {contenders[size].first_answer().shape for size in SIZES} == {(small_networks.CLASSES,)}
     scores = {size: cards()[f"{size}-modelnet40"]["score"] for size in SIZES}
     result = timed(contenders, 4, accuracy=scores | {name: rival["score"] for name, rival in RIVALS.items()})
     times = result.milliseconds

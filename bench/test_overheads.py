@@ -67,6 +67,7 @@ def test_python_call_overhead(result):
     for _ in range(5):
         in_python.append(1e3 * min(call.timed() for _ in range(2000)))
         in_c.append(time_in_c(artifact, clouds=point, runs=2000)["latency_ms"]["min"])
+    assert min(in_python) > min(in_c) > 0
     result.milliseconds |= {"C, least": min(in_c), "Python, least": min(in_python)}
     result.at_most(10, "overhead, microseconds", 1e3 * (min(in_python) - min(in_c)))
     result.conclude()
@@ -77,6 +78,7 @@ def test_predict_overhead(points, goal, timed):
     """`predict` on raw scans, less `model(points)` on the very inputs that it makes of them."""
     model, scans = poem_runtime.load(compiled(source("pointnet-lite"))), clouds(points=points, count=16) * 1000
     inputs = [model.predict(scan).inputs for scan in scans]
+    np.testing.assert_array_equal(model.predict(scans[0]).logits, model(inputs[0]))
     result = timed({"predict": Contender(model.predict, scans), "model(points)": Contender(model, inputs)})
     result.at_most(
         goal, "overhead, microseconds", 1e3 * (result.milliseconds["predict"] - result.milliseconds["model(points)"])
@@ -86,6 +88,7 @@ def test_predict_overhead(points, goal, timed):
 
 def test_start_up(result, cloud_file):
     fresh = process(sys.executable, "-c", START_UP, compiled(source("pointnet")), cloud_file)
+    assert float(fresh()) > 0
     result.at_most(50, "import, load and first answer, ms", 1e3 * statistics.median(float(fresh()) for _ in range(7)))
     result.conclude()
 
@@ -96,6 +99,7 @@ def test_compiling(result, tmp_path):
     start = time.perf_counter()
     process(Path(sys.executable).with_name("poem"), "compile", model, "-o", tmp_path / "model.poem")()
     result.at_most(30, "poem compile, seconds", time.perf_counter() - start)
+    assert poem_runtime.load(tmp_path / "model.poem").self_test().passed
     result.conclude()
 
 

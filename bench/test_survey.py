@@ -50,6 +50,7 @@ def test_las_in_to_las_out(survey, scenes, result, tmp_path, benchmark, pytestco
 
     benchmark.pedantic(lambda: [label(points) for points in (most // 10, most)], rounds=1)
     small, large = runs
+    assert large["points"] > 5 * small["points"] > 0
     result.milliseconds |= {f"{run['points']:,} points": 1e3 * run["cpu"] for run in runs}
     result.about |= {"wall_seconds": round(large["wall"], 1)}
     result.at_least(5, "million points a second", large["points"] / large["cpu"] / 1e6)
@@ -74,6 +75,7 @@ def test_ground_beside_the_cloth_filter(tile, scenes, timed):
     scored, truth = np.isin(cloud.classes, SCORED), cloud.classes == GROUND
     answers = [each.first_answer() for each in contenders.values()]
     ours, theirs = (100 * (found & truth).sum() / ((found | truth) & scored).sum() for found in answers)
+    assert min(ours, theirs) > 50  # both find ground at all
     result = timed(contenders, 0.3, points=len(cloud))
     result.at_least(round(theirs, 1), "ground IoU, against the cloth filter's", ours)
     result.conclude()
@@ -93,6 +95,7 @@ def test_objects_of_a_sweep(scenes, timed):
     our_cars = [found.members == at for at, one in enumerate(found.objects) if one.label == "car"]
     matches = np.array([[2 * (ours & true).sum() > (ours | true).sum() for true in true_cars] for ours in our_cars])
     ours_count, true_count = ([car.sum() >= LEAST_CAR_POINTS for car in cars] for cars in (our_cars, true_cars))
+    assert matches.any()
     scores = {"precision": matches.any(1)[ours_count], "recall": matches.any(0)[true_count]}
     result = timed(contenders, **{f"car {name}": f"{hits.sum()} of {len(hits)}" for name, hits in scores.items()})
     result.at_most(2, "added ms", result.milliseconds["labels and objects"] - result.milliseconds["labels"])

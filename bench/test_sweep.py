@@ -48,6 +48,10 @@ def test_beside_patchwork(scans, timed):
         finder.estimateGround(sweep)
         return finder.getGroundIndices()
 
+    answer, ours = np.zeros(len(scans[0]), bool), labelling(scans).first_answer()
+    answer[ground(scans[0])] = True
+    road = ours == poem_models.load(weights()).description.labels.index("road")
+    assert answer[road].mean() > 0.9  # both do their job: the road is ground
     result = timed({OURS: labelling(scans), "Patchwork++": Rival(ground, scans)}, points=len(scans[0]))
     result.at_least(1, "speed-up over Patchwork++", result.speed_up())
     result.conclude()
@@ -60,6 +64,7 @@ def test_beside_the_float_twin(scans, timed):
         create = partial(sweeps.SceneTwin, network, by_column)
         path = peers.exported(f"scene-{by_column}", create, given, Path(sweeps.__file__))
         forms.append(peers.in_onnx_runtime(path, [given]))
+    assert all(form.first_answer().shape[-1] == network.spec.classes for form in forms)
     result = timed({OURS: labelling(scans[:1]), peers.ONNX_RUNTIME: peers.fastest(forms)}, points=len(scans[0]))
     result.at_least(10, "speed-up over the float twin", result.speed_up())
     result.conclude()
@@ -72,6 +77,7 @@ def test_time_grows_with_the_points(scans, timed):
     for copies in (1, 10):
         cloud = np.random.default_rng(0).permutation(np.concatenate([scans[0] + step for step in steps[:copies]]))
         contenders[f"{len(cloud):,} shuffled points"] = Rival(poem_runtime.load(compiled(), threads=1), [cloud])
+    assert all(len(each.first_answer()) == len(each.inputs[0]) for each in contenders.values())
     result = timed(contenders)
     one, ten = result.milliseconds.values()
     result.at_most(12, "time for ten times the points", ten / one)
@@ -81,6 +87,7 @@ def test_time_grows_with_the_points(scans, timed):
 def test_instructions_on_a_pi5(scans, result):
     """Of the whole of `poem-run run` on a sweep, counted under QEMU."""
     executed = arm_costs.executed_blocks(read(compiled("pi5")), scans[0], None, command="run")
+    assert arm_costs.instructions(executed) > 100 * len(scans[0])  # it did not stop early
     result.about["points"] = len(scans[0])
     result.at_most(350, "million instructions", arm_costs.instructions(executed) / 1e6)
     result.conclude()
