@@ -44,13 +44,13 @@ def test_las_in_to_las_out(survey, scenes, result, tmp_path, benchmark, pytestco
     def label(points):
         surveys.mosaic(scenes / tile, source, points, shuffled)
         runs.append(surveys.labelled_alone(artifact, source, target))
-        with laspy.open(target) as labelled:
+        with laspy.open(source) as given, laspy.open(target) as labelled:
+            assert labelled.header.point_count == given.header.point_count
             runs[-1]["points"] = labelled.header.point_count
         source.unlink(), target.unlink()
 
     benchmark.pedantic(lambda: [label(points) for points in (most // 10, most)], rounds=1)
     small, large = runs
-    assert large["points"] > 5 * small["points"] > 0
     result.milliseconds |= {f"{run['points']:,} points": 1e3 * run["cpu"] for run in runs}
     result.about |= {"wall_seconds": round(large["wall"], 1)}
     result.at_least(5, "million points a second", large["points"] / large["cpu"] / 1e6)
