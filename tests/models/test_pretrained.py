@@ -41,7 +41,7 @@ def test_a_shipped_model_scores_what_its_card_says(name, shared, tmp_path):
 
     if net.spec.task == "classify":
         few = [model.predict(cloud[:256]).index for cloud in sample["points"]]
-        assert np.mean(few == sample["labels"]) > scores["accuracy"] - 0.1 - spread
+        assert np.mean(few == sample["labels"]) > scores["accuracy"] - 0.1
         assert model.predict(sample["points"][0, :16]).unknown
     if net.description.calibration.least_confidence:
         noise = np.random.default_rng(0).normal(size=(50, 1024, 3))
