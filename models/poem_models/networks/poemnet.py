@@ -17,7 +17,7 @@ from poem_models.networks.base import Network, Spec
 from poem_models.networks.options import require_counts, require_positive, require_switches, require_width
 from poem_runtime.errors import PoemError
 
-# The first centres are picked from this many points for each. More would cost time and cover the shape no better.
+# The first centres are picked from this many points for each, which keeps sampling a small share of the time.
 CANDIDATES = 4
 _DROPOUT = 0.2
 _POINT_WIDTH = 64

@@ -1,4 +1,4 @@
-"""Steps on clouds that are already prepared, which training repeats after it has augmented them."""
+"""Steps on whole clouds that keep every point in its place."""
 
 import numpy as np
 
@@ -6,24 +6,14 @@ from poem_runtime.format.description import Preprocessing
 from poem_runtime.preparation.rotations import turn
 
 
-def normalise(points: np.ndarray, normalisation: str = "unit-sphere", counts: np.ndarray | None = None) -> np.ndarray:
-    """A float32 copy of (..., points, width), centred and scaled as the pipeline does, to rounding.
-
-    Nothing is reordered or left out. The mean is over each cloud's first `counts` points, where the rest repeat them.
-    """
-    if normalisation == "none":
-        return points.astype(np.float32)
+def normalise(points: np.ndarray) -> np.ndarray:
+    """A float32 copy of (..., points, width) in the unit sphere, as the pipeline centres and scales, to rounding."""
     # Coordinates first in memory make every step below a long contiguous loop.
     xyz = np.array(np.swapaxes(points[..., :3], -1, -2), np.result_type(points, np.float32), order="C")
     xyz -= xyz[..., :1].copy()
-    if counts is None:
-        xyz -= xyz.mean(-1, keepdims=True)
-    else:
-        counts = np.asarray(counts)[..., None, None]
-        xyz -= xyz @ ((np.arange(xyz.shape[-1])[:, None] < counts) / counts).astype(xyz.dtype)
-    if normalisation == "unit-sphere":
-        radius = np.sqrt(np.einsum("...cp,...cp->...p", xyz, xyz).max(-1))[..., None, None]
-        xyz /= np.where(radius > 0, radius, 1)
+    xyz -= xyz.mean(-1, keepdims=True)
+    radius = np.sqrt(np.einsum("...cp,...cp->...p", xyz, xyz).max(-1))[..., None, None]
+    xyz /= np.where(radius > 0, radius, 1)
     result = np.empty(points.shape, np.float32)
     result[..., 3:] = points[..., 3:]
     for axis in range(3):
